@@ -1,0 +1,57 @@
+"""Plan balanced sequence packs once, before training, and replay them in the trainer.
+
+The names below are the public API; every submodule is private. They are imported on first use, so
+that a trainer never loads the planner and a planning machine never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from packprep.errors import ConfigError, CorpusError, PackprepError, PlanError
+
+if TYPE_CHECKING:
+    from packprep.build import make_plan
+    from packprep.config import PlanConfig
+    from packprep.planner import make_schedule
+    from packprep.runtime.batch import Batch, Step
+    from packprep.runtime.ranks import ParallelGroups
+    from packprep.runtime.reader import PackedReader
+    from packprep.schedule import Schedule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "CorpusError",
+    "PackedReader",
+    "PackprepError",
+    "ParallelGroups",
+    "PlanConfig",
+    "PlanError",
+    "Schedule",
+    "Step",
+    "make_plan",
+    "make_schedule",
+]
+
+_HOMES = {
+    "Batch": "runtime.batch",
+    "PackedReader": "runtime.reader",
+    "ParallelGroups": "runtime.ranks",
+    "PlanConfig": "config",
+    "Schedule": "schedule",
+    "Step": "runtime.batch",
+    "make_plan": "build",
+    "make_schedule": "planner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'packprep' has no attribute {name!r}")
+    return getattr(import_module(f"packprep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,68 @@
+"""Drift: how far a step's mix of short and long pieces is from the whole plan's.
+
+Each token stands at its piece's quantile of length. A step's error is the earth mover's distance
+between its tokens and everyone's, and drift is that error as a multiple of a plain shuffle's.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from packprep.randomness import Purpose, permutation, stream
+from packprep.ragged import bounds_of, row_sums
+from packprep.schedule import Schedule, step_bounds
+
+BUCKETS = 64
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The spread of a set of pieces over buckets of about equal numbers of tokens."""
+
+    bucket: np.ndarray  # by length
+    share: np.ndarray  # of all tokens, by bucket
+
+    @classmethod
+    def of(cls, pieces_by_length: np.ndarray) -> Self:
+        tokens = pieces_by_length * np.arange(len(pieces_by_length))
+        total = tokens.sum()
+        middle = (np.cumsum(tokens) - tokens / 2) / total
+        bucket = np.minimum(middle * BUCKETS, BUCKETS - 1).astype(np.uint8)
+        return cls(bucket, np.bincount(bucket, tokens, BUCKETS) / total)
+
+    def errors(self, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """The error of each step, where step i holds `lengths[bounds[i]:bounds[i + 1]]`."""
+        steps = len(bounds) - 1
+        cell = np.repeat(np.arange(steps) * BUCKETS, np.diff(bounds))
+        cell += self.bucket[lengths]
+        held = np.bincount(cell, lengths, steps * BUCKETS).reshape(steps, BUCKETS)
+        surplus = held - held.sum(axis=1, keepdims=True) * self.share
+        # Whole numbers add up alike in any order, and so on any machine.
+        return np.abs(np.rint(np.cumsum(surplus, axis=1))).sum(axis=1)
+
+    def shuffled_errors(
+        self, lengths: np.ndarray, budgets: np.ndarray, shuffles: int, source: np.random.PCG64
+    ) -> tuple[float, float]:
+        """The mean and the worst error to expect of plainly shuffled steps of `budgets` tokens."""
+        mean = worst = 0.0
+        for _ in range(shuffles):
+            shuffled = lengths[permutation(len(lengths), source)]
+            bounds = np.searchsorted(np.cumsum(shuffled), bounds_of(budgets), side="right")
+            errors = self.errors(shuffled, bounds)
+            mean += errors.mean() / shuffles
+            worst += errors.max() / shuffles
+        return mean, worst
+
+
+def measure_drift(schedule: Schedule) -> tuple[float, float]:
+    """A schedule's drift, and that of its worst step against a plain shuffle's worst."""
+    lengths = schedule.lengths
+    bounds = schedule.bounds[step_bounds(schedule)]
+    mix = Mix.of(np.bincount(lengths))
+    errors = mix.errors(lengths, bounds)
+    # Short runs need many shuffles for a steady figure, and can afford them.
+    shuffles = max(1, min(-(-8192 // len(errors)), 2**23 // len(lengths), 256))
+    source = stream(0, Purpose.MEASURE)
+    mean, worst = mix.shuffled_errors(lengths, row_sums(lengths, bounds), shuffles, source)
+    return float((errors.mean() + 1) / (mean + 1)), float((errors.max() + 1) / (worst + 1))

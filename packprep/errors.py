@@ -1,0 +1,29 @@
+"""The errors that users can cause. Each message gives the place, the cause and the remedy."""
+
+
+class PackprepError(Exception):
+    """The base of every error that packprep raises on purpose."""
+
+
+class ConfigError(PackprepError, ValueError):
+    """Settings that cannot work, alone or with this plan."""
+
+
+class CorpusError(PackprepError, ValueError):
+    """A corpus that cannot be read or planned as it is."""
+
+
+class PlanError(PackprepError):
+    """A plan that is missing, damaged, foreign or in the way."""
+
+
+class RowError(CorpusError):
+    """A fault in one row, raised by code that does not know the file. Its caller adds the place."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row = int(row)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"sample {self.row}: {self.problem}"

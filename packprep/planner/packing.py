@@ -1,0 +1,214 @@
+"""From pieces to full packs, one cache-sized window at a time."""
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.planner.jit import kernel
+from packprep.planner.packs import Packs
+from packprep.randomness import Purpose, stream
+from packprep.workers import run_tasks
+
+WINDOW = 2**17  # pieces
+
+# A method is the number of random candidates that a pack weighs for each piece that it adds.
+BEST_FIT = 0  # none: always the longest piece that fits
+MIXED = 1  # any random piece, so that each pack resembles the corpus
+STEERED = 2  # the one of two that brings the pack's attention nearer the mean
+
+_CLOSING_ROOM = 3  # in mean pieces: with less room than this, a pack looks for an exact fit
+_DRAWS = 16  # per piece added
+_WASTE = 5000  # a fit counts as exact if it wastes under this part of the pack
+
+
+def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: int) -> list[Packs]:
+    """Pack every piece. Each part of the result but the last is a fair sample of the corpus."""
+    count = -(-len(lengths) // WINDOW)
+    turns = _turns(len(lengths), config)
+    seeds = stream(config.seed, Purpose.PACKING).random_raw(count + 1)
+
+    def work(window: int) -> Packs:
+        drawn = _draw_window(lengths, turns, window, count, seeds[window])
+        return _pack(*drawn, config, method, seeds[window])
+
+    windows = list(run_tasks(work, range(count), workers))
+    if count == 1:
+        return windows
+    # Each window ends in a part-filled pack, and together these fill fewer.
+    rest = Packs.join([packs.select(np.array([len(packs) - 1])) for packs in windows])
+    full = [
+        Packs(packs.bounds[:-1], packs.pieces[: packs.bounds[-2]], packs.lengths[: packs.bounds[-2]])
+        for packs in windows
+    ]
+    return [*full, _pack(rest.pieces, rest.lengths, config, method, seeds[-1])]
+
+
+def pack_first_window(lengths: np.ndarray, config: PlanConfig, method: int) -> Packs:
+    """A quick sample of what `pack_pieces` would make."""
+    seed = stream(config.seed, Purpose.PACKING).random_raw(1)[0]
+    count = -(-len(lengths) // WINDOW)
+    drawn = _draw_window(lengths, _turns(len(lengths), config), 0, count, seed)
+    return _pack(*drawn, config, method, seed)
+
+
+def _turns(pieces: int, config: PlanConfig) -> np.ndarray:
+    count = -(-pieces // WINDOW)
+    raw = stream(config.seed, Purpose.WINDOWS).random_raw(-(-pieces // count))
+    return (raw % np.uint64(count)).astype(np.int64)
+
+
+def _pack(
+    pieces: np.ndarray, lengths: np.ndarray, config: PlanConfig, method: int, seed: np.uint64
+) -> Packs:
+    sizes = (lengths + (config.alignment - 1)) // config.alignment
+    capacity = config.capacity // config.alignment
+    slots = min(config.max_samples_per_pack or capacity, capacity)
+    longest, total = int(sizes.max()), int(sizes.sum())
+    order, bounds = _fill_packs(sizes, longest, capacity, slots, method, seed)
+    count = len(bounds) - 1
+    # Where packs hold two or three pieces, mixing can use up the short ones too early. Best fit
+    # makes packs of one length, which costs drift, so it must be clearly fuller to be chosen.
+    if count > 1.002 * max(total / capacity, len(sizes) / slots) + 1:
+        tight_order, tight_bounds = _fill_packs(sizes, longest, capacity, slots, BEST_FIT, seed)
+        if len(tight_bounds) - 1 < 0.999 * count:
+            order, bounds = tight_order, tight_bounds
+    return Packs(bounds, pieces[order], lengths[order])
+
+
+@kernel
+def _random_below(state: np.uint64, limit: int) -> tuple[np.uint64, np.int64]:
+    """Step Knuth's 64-bit linear generator, and scale its upper half to below `limit`."""
+    state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+    return state, np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
+
+
+@kernel
+def _draw_window(
+    lengths: np.ndarray, turns: np.ndarray, window: int, windows: int, state: np.uint64
+) -> tuple[np.ndarray, np.ndarray]:
+    """One window's pieces and their lengths, shuffled. Linear in the window.
+
+    Each run of `windows` neighbours gives one piece to each window, turned by a random amount. So
+    the windows are disjoint, fair samples of the whole corpus, and need no global permutation.
+    """
+    pieces = np.empty(len(turns), np.int64)
+    drawn = np.empty(len(turns), np.int32)
+    count = 0
+    for run in range(len(turns)):
+        place = window + turns[run]
+        piece = run * windows + (place if place < windows else place - windows)
+        if piece < len(lengths):
+            pieces[count], drawn[count] = piece, lengths[piece]
+            count += 1
+    for i in range(1, count):
+        state, j = _random_below(state, i + 1)
+        pieces[i], pieces[j] = pieces[j], pieces[i]
+        drawn[i], drawn[j] = drawn[j], drawn[i]
+    return pieces[:count], drawn[:count]
+
+
+@kernel
+def _longest_fit(below: np.ndarray, room: int) -> int:
+    """The largest size left that is at most `room`, or 0. `below` is a union-find over sizes."""
+    size = min(room, len(below) - 1)
+    while below[size] != size:
+        below[size] = below[below[size]]
+        size = below[size]
+    return size
+
+
+@kernel
+def _fill_packs(
+    sizes: np.ndarray, longest: int, capacity: int, slots: int, method: int, state: np.uint64
+) -> tuple[np.ndarray, np.ndarray]:
+    """Open a pack with the longest piece left, add random ones, and close it with an exact fit.
+
+    Returns the pieces' order and the packs' bounds in it. A pack never passes `capacity` or
+    `slots` pieces. Linear in the pieces plus `longest`.
+
+    The kernel chooses sizes, and takes any piece of that size from a linked list. `pool` serves
+    the random draws: it has `left[s] + stale[s]` entries of size s, and sheds stale ones as it
+    meets them.
+    """
+    total = len(sizes)
+    left = np.empty(longest + 1, np.int32)
+    stale = np.empty(longest + 1, np.int32)
+    first = np.empty(longest + 1, np.int32)
+    below = np.empty(longest + 1, np.int32)
+    following = np.empty(total, np.int32)
+    pool = np.empty(total, np.int32)
+    order = np.empty(total, np.int64)
+    bounds = np.empty(total + 1, np.int64)
+    for size in range(longest + 1):
+        left[size] = stale[size] = first[size] = below[size] = 0
+    tokens, squares = 0, 0.0
+    for i in range(total):
+        size = pool[i] = sizes[i]
+        following[i], first[size] = first[size], i
+        left[size] += 1
+        tokens += size
+        squares += float(size) * size
+    for size in range(1, longest + 1):
+        below[size] = size if left[size] else below[size - 1]
+
+    pooled, done, packs = total, 0, 0
+    bounds[0] = 0
+    while done < total:
+        room, free, own_squares = capacity, slots, 0.0
+        mean, rate = tokens // (total - done) + 1, squares / tokens
+        # When slots are as scarce as room, two pieces close a pack better than one.
+        crowded = float(total - done) * capacity >= 0.9 * tokens * slots
+        size, entry = _longest_fit(below, room), -1
+        while size:
+            order[done] = first[size]
+            first[size] = following[first[size]]
+            left[size] -= 1
+            if left[size] == 0:
+                below[size] = size - 1
+            if entry < 0:
+                stale[size] += 1
+            else:
+                pooled -= 1
+                pool[entry] = pool[pooled]
+            done, free, room, tokens = done + 1, free - 1, room - size, tokens - size
+            own_squares += float(size) * size
+            if free == 0:
+                break
+
+            size, entry = _longest_fit(below, room), -1
+            closing = free <= 2 or room <= _CLOSING_ROOM * mean
+            exact = closing and not crowded and (room - size) * _WASTE <= capacity
+            if size == 0 or method == BEST_FIT or free == 1 or exact:
+                continue
+            waste = room
+            if closing and not crowded:
+                waste = room - size - _longest_fit(below, room - size)
+            heavy, weighed = own_squares > rate * (capacity - room), 0
+            for _ in range(_DRAWS):
+                state, at = _random_below(state, pooled)
+                while stale[pool[at]]:
+                    stale[pool[at]] -= 1
+                    pooled -= 1
+                    pool[at] = pool[pooled]
+                    if entry == pooled:
+                        entry = at
+                    state, at = _random_below(state, pooled)
+                drawn = pool[at]
+                if closing and drawn <= room:
+                    partner = _longest_fit(below, room - drawn)
+                    if partner == drawn and left[drawn] == 1:
+                        partner = _longest_fit(below, drawn - 1)
+                    rest = room - drawn - partner
+                    if rest < waste or (rest == waste and partner > 0 and entry < 0):
+                        size, entry, waste = drawn, at, rest
+                        if rest == 0:
+                            break
+                elif not closing and drawn <= room - mean:
+                    if weighed == 0 or (drawn < size) == heavy:
+                        size, entry = drawn, at
+                    weighed += 1
+                    if weighed == method:
+                        break
+        squares -= own_squares
+        packs += 1
+        bounds[packs] = done
+    return order, bounds[: packs + 1]

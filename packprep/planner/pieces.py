@@ -1,0 +1,91 @@
+"""From samples to pieces: the `--overlong` policies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.errors import CorpusError, RowError
+from packprep.ragged import ranges
+
+MAX_PIECES = 2**32
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The pieces to pack. Without `sample_ids`, piece i is all of sample i."""
+
+    lengths: np.ndarray
+    sample_ids: np.ndarray | None = None
+    sample_offsets: np.ndarray | None = None
+
+    def origins(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sample of each of these pieces, and where in it the piece starts."""
+        ids = pieces if self.sample_ids is None else self.sample_ids[pieces]
+        if self.sample_offsets is None:
+            return ids, np.zeros(len(pieces), np.int64)
+        return ids, self.sample_offsets[pieces]
+
+
+def kept_lengths(lengths: np.ndarray, config: PlanConfig) -> np.ndarray:
+    """How many of each sample's tokens, from its start, the plan must hold."""
+    limit = config.longest_piece
+    if lengths.max() <= limit or config.overlong == "split":
+        return lengths
+    if config.overlong == "truncate":
+        return np.minimum(lengths, limit)
+    if config.overlong == "drop":
+        return np.where(lengths > limit, 0, lengths)
+    overlong = np.flatnonzero(lengths > limit)
+    count = "1 sample is" if len(overlong) == 1 else f"{len(overlong):,} samples are"
+    flag = "--max-sample-len" if config.max_sample_len else "--seq-len"
+    value = config.max_sample_len or config.seq_len
+    aligned = "" if value == limit else f", of which alignment leaves {limit:,}"
+    raise RowError(
+        overlong[0],
+        f"{lengths[overlong[0]]:,} tokens do not fit {flag} {value}{aligned} ({count} too long). "
+        f"Raise {flag}, or pass --overlong split, truncate or drop.",
+    )
+
+
+def cut_pieces(lengths: np.ndarray, config: PlanConfig) -> Pieces:
+    kept, limit = kept_lengths(lengths, config), config.longest_piece
+    longest = kept.max()
+    if longest == 0:
+        raise CorpusError(
+            f"--overlong drop leaves no sample: all are longer than {limit:,} tokens. "
+            "Raise the limit, or pass --overlong split or truncate."
+        )
+    if longest <= limit:
+        if kept.min() > 0:
+            return Pieces(np.ascontiguousarray(kept, np.int32))
+        ids = np.flatnonzero(kept)
+        return Pieces(kept[ids].astype(np.int32), ids)
+    counts = -(-kept // limit)
+    if counts.sum(dtype=np.float64) >= MAX_PIECES:
+        raise RowError(
+            kept.argmax(),
+            f"with samples of up to {longest:,} tokens, splitting makes over {MAX_PIECES:,} "
+            "pieces. Check the lengths, or raise --seq-len.",
+        )
+    ids = np.repeat(np.arange(len(kept)), counts)
+    offsets = ranges(0, counts) * limit
+    return Pieces(np.minimum(kept[ids] - offsets, limit).astype(np.int32), ids, offsets)
+
+
+def checked_lengths(lengths: object) -> np.ndarray:
+    """A caller's lengths as int32 or int64, with at least one token among them."""
+    array = np.asarray(lengths)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise CorpusError(
+            f"The lengths must be one-dimensional integers, not {array.dtype} of shape "
+            f"{array.shape}. Pass one whole number per sample."
+        )
+    if array.dtype != np.int32:
+        array = array.astype(np.int64, copy=False)
+    if array.min(initial=0) < 0:
+        row = np.argmax(array < 0)
+        raise RowError(row, f"its length, {array[row]}, is negative. Correct it.")
+    if not array.any():
+        raise CorpusError("No sample has any tokens, so there is nothing to plan.")
+    return array

@@ -1,0 +1,282 @@
+"""Within one block of packs: form waves and deal them to steps, fast and with little drift.
+
+Packs are numbered from the heaviest to the lightest. A wave lasts as long as its heaviest pack, so
+the fastest waves are runs of consecutive packs, but those can be unlike the corpus. So a wave takes
+consecutive packs, its *head*, only while their mix stays within a *reach* of the corpus's, and the
+light packs that are left at the end fill the gaps. Swaps then lower the drift at no cost, since any
+wave can take a pack that is lighter than its own heaviest.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.drift import BUCKETS, Mix
+from packprep.planner.jit import inlined, kernel
+from packprep.planner.packs import Packs
+from packprep.randomness import permutation
+
+# By round of swaps: how much a wave may grow, as a part of the mean pack's time.
+SLACKS = (0, 0, 0, 1e-4, 2e-4, 3e-4, 5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3, 3e-3, 4e-3, 6e-3, 8e-3, 0.012)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The largest error that the mean step and the worst step may have, in tokens."""
+
+    mean: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Block:
+    """Enough packs for whole steps, heaviest first."""
+
+    packs: np.ndarray
+    times: np.ndarray
+    surplus: np.ndarray  # packs by buckets: tokens up to each bucket beyond the corpus's share
+    scale: float  # of `surplus`, per token
+
+    @classmethod
+    def of(cls, packs: Packs, chosen: np.ndarray, mix: Mix, config: PlanConfig) -> Self:
+        part = packs.select(chosen)
+        times = part.times(config)
+        order = heaviest_first(times)
+        # A pack's surplus then fits int16, and a step's int32.
+        scale = min(2**14, 2**30 // config.packs_per_step) / config.capacity
+        shares = np.cumsum(mix.share)
+        surplus = _surpluses(order, part.bounds, part.lengths, mix.bucket, shares, scale)
+        # The sort treats nearly equal times as equal, and the searches in them need strict order.
+        return cls(chosen[order], np.minimum.accumulate(times[order]), surplus, scale)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    packs: np.ndarray  # steps by micro-batches by DP ranks
+    lean: np.ndarray  # by step: above 0 if its pieces are shorter than the corpus's
+    time: float
+    excess: float  # the drift as a multiple of the limit
+    rounds: int
+
+    @property
+    def holds(self) -> bool:
+        return self.excess <= 1
+
+
+def heaviest_first(times: np.ndarray) -> np.ndarray:
+    bits = len(times).bit_length()
+    keys = ((times.max() - times) * (2 ** (62 - bits) / times.max())).astype(np.int64)
+    return np.sort(keys << bits | np.arange(len(times))) & (2**bits - 1)
+
+
+def deal_waves(steps: int, micro_batches: int) -> np.ndarray:
+    """The step of each wave, heaviest first: to and fro, so that each gets heavy and light ones."""
+    step = np.tile(np.arange(steps), (micro_batches, 1))
+    step[1::2] = step[1::2, ::-1]
+    return step.ravel()
+
+
+def arrange(
+    block: Block, reach: float, limit: Limit, rounds: range, config: PlanConfig, seed: int
+) -> Arrangement:
+    """Form waves with this reach, then swap until the limit holds or the rounds run out."""
+    source = np.random.PCG64(seed)
+    times, count = block.times, len(block.times)
+    steps, waves = count // config.packs_per_step, count // config.dp
+    reaches = _reach_by_pack(times) * (reach * block.scale)
+    wave, heads = _take_heads(block.surplus, reaches, config.dp)
+    gaps = np.repeat(np.arange(waves), config.dp - np.diff(heads))
+    wave[heads[-1] :] = gaps[permutation(len(gaps), source)]
+    step = deal_waves(steps, config.micro_batches)
+    by_wave, by_step, errors = _add_up(block.surplus, wave, step, steps)
+
+    def excess() -> float:
+        mean, worst = int(errors.sum()) / steps, int(errors.max())
+        return max(mean / limit.mean, worst / limit.worst) / block.scale
+
+    done, mean_time = rounds.start, _total(times) / count
+    # A small block can afford many passes a round.
+    pack_draws = max(count, min(16 * count, 2**13))
+    wave_draws = min(pack_draws, 8 * waves * pack_draws // count) * (config.micro_batches > 1)
+    for number in rounds:
+        # The first rounds gain nearly all that swaps can, so a reach that is far off stays so.
+        if excess() <= 1 or (number > 4 and excess() > (1.25 if reach < math.inf else 3)):
+            break
+        ceilings = times[heads[:-1]] + SLACKS[number] * mean_time
+        heaviest = np.searchsorted(-times, -ceilings)
+        _swap_waves(by_wave, by_step, errors, step, source.random_raw(wave_draws))
+        draws = source.random_raw(pack_draws)
+        _swap_packs(block.surplus, by_wave, by_step, errors, wave, step, heaviest, draws)
+        done = number + 1
+
+    members = np.sort(wave * count + np.arange(count)).reshape(waves, config.dp) % count
+    packs = block.packs[members[np.argsort(step, kind="stable")]]
+    return Arrangement(
+        packs.reshape(steps, config.micro_batches, config.dp),
+        by_step.sum(axis=1),
+        _total(times[members[:, 0]]),
+        excess(),
+        done,
+    )
+
+
+def _total(times: np.ndarray) -> float:
+    """A sum that does not depend on the order in which a machine adds."""
+    return float(np.rint(times).sum())
+
+
+def _reach_by_pack(times: np.ndarray) -> np.ndarray:
+    """Drift buys most time where packs are heaviest, so heads that start there reach further."""
+    heavy_half = times[: (len(times) + 1) // 2]
+    light = times[len(times) * 3 // 4]
+    typical = max(_total(heavy_half) / len(heavy_half) - light, 1.0)
+    return np.sqrt(np.clip((times - light) / typical, 0.5, 9))
+
+
+@kernel
+def _surpluses(
+    order: np.ndarray,
+    bounds: np.ndarray,
+    lengths: np.ndarray,
+    bucket: np.ndarray,
+    shares: np.ndarray,
+    scale: float,
+) -> np.ndarray:
+    """`Block.surplus`. The absolute values of a sum of its rows add up to those packs' error."""
+    surplus = np.empty((len(order), BUCKETS), np.int16)
+    held = np.empty(BUCKETS, np.int32)
+    for row in range(len(order)):
+        for b in range(BUCKETS):
+            held[b] = 0
+        for i in range(bounds[order[row]], bounds[order[row] + 1]):
+            held[bucket[lengths[i]]] += lengths[i]
+        tokens = 0
+        for b in range(BUCKETS):
+            tokens += held[b]
+            held[b] = tokens
+        for b in range(BUCKETS):
+            surplus[row, b] = np.int32(np.rint((held[b] - tokens * shares[b]) * scale))
+    return surplus
+
+
+@kernel
+def _take_heads(surplus: np.ndarray, reaches: np.ndarray, dp: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give each wave in turn 1 to `dp` consecutive packs, while their error is within reach.
+
+    Returns each of those packs' wave, and the bounds of the heads. Linear.
+    """
+    waves = len(surplus) // dp
+    wave = np.empty(len(surplus), np.int64)
+    heads = np.empty(waves + 1, np.int64)
+    held = np.empty(surplus.shape[1], np.int32)
+    pack = 0
+    for w in range(waves):
+        heads[w] = pack
+        for b in range(len(held)):
+            held[b] = 0
+        for place in range(dp):
+            error = 0
+            for b in range(len(held)):
+                held[b] += surplus[pack, b]
+                error += abs(held[b])
+            if place > 0 and error > reaches[heads[w]]:
+                break
+            wave[pack] = w
+            pack += 1
+    heads[waves] = pack
+    return wave, heads
+
+
+@kernel
+def _add_up(
+    surplus: np.ndarray, wave: np.ndarray, step: np.ndarray, steps: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The surplus of each wave and of each step, and each step's error. Linear."""
+    buckets = surplus.shape[1]
+    by_wave = np.zeros((len(step), buckets), np.int32)
+    by_step = np.zeros((steps, buckets), np.int32)
+    errors = np.empty(steps, np.int64)
+    for pack in range(len(surplus)):
+        w = wave[pack]
+        for b in range(buckets):
+            by_wave[w, b] += surplus[pack, b]
+    for w in range(len(step)):
+        s = step[w]
+        for b in range(buckets):
+            by_step[s, b] += by_wave[w, b]
+    for s in range(steps):
+        error = 0
+        for b in range(buckets):
+            error += abs(by_step[s, b])
+        errors[s] = error
+    return by_wave, by_step, errors
+
+
+@inlined
+def _trade(
+    rows: np.ndarray, i: int, j: int, by_step: np.ndarray, errors: np.ndarray, s: int, t: int
+) -> bool:
+    """Book the swap of row i, in step s, with row j, in step t, if it lowers their squared errors."""
+    first = second = 0
+    for b in range(rows.shape[1]):
+        moved = np.int32(rows[j, b] - rows[i, b])
+        first += np.uint32(abs(np.int32(by_step[s, b] + moved)))
+        second += np.uint32(abs(np.int32(by_step[t, b] - moved)))
+    before = float(errors[s]) * errors[s] + float(errors[t]) * errors[t]
+    if float(first) * first + float(second) * second >= before:
+        return False
+    errors[s], errors[t] = first, second
+    for b in range(rows.shape[1]):
+        by_step[s, b] += rows[j, b] - rows[i, b]
+    for b in range(rows.shape[1]):
+        by_step[t, b] -= rows[j, b] - rows[i, b]
+    return True
+
+
+@inlined
+def _below(draw: np.uint64, limit: int) -> np.int64:
+    return np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
+
+
+@kernel
+def _swap_waves(
+    by_wave: np.ndarray, by_step: np.ndarray, errors: np.ndarray, step: np.ndarray, draws: np.ndarray
+) -> None:
+    """Offer each wave in turn a swap with a random one. Time never changes. Linear in the draws."""
+    for i in range(len(draws)):
+        w, v = i % len(step), _below(draws[i], len(step))
+        s, t = step[w], step[v]
+        if s != t and _trade(by_wave, w, v, by_step, errors, s, t):
+            step[w], step[v] = t, s
+
+
+@kernel
+def _swap_packs(
+    surplus: np.ndarray,
+    by_wave: np.ndarray,
+    by_step: np.ndarray,
+    errors: np.ndarray,
+    wave: np.ndarray,
+    step: np.ndarray,
+    heaviest: np.ndarray,
+    draws: np.ndarray,
+) -> None:
+    """Offer each pack in turn a swap with a random heavier one that its wave may hold.
+
+    Wave w never holds a pack numbered below `heaviest[w]`. Linear in the draws.
+    """
+    light = -1
+    for i in range(len(draws)):
+        light = light + 1 if light + 1 < len(wave) else 0
+        w = wave[light]
+        heavy = heaviest[w] + _below(draws[i], light - heaviest[w])
+        v = wave[heavy]
+        if step[w] != step[v] and _trade(surplus, light, heavy, by_step, errors, step[w], step[v]):
+            wave[light], wave[heavy] = v, w
+            for b in range(surplus.shape[1]):
+                by_wave[w, b] += surplus[heavy, b] - surplus[light, b]
+            for b in range(surplus.shape[1]):
+                by_wave[v, b] -= surplus[heavy, b] - surplus[light, b]

@@ -1,0 +1,49 @@
+"""Rows of unequal length, held as one flat array and the bounds of the rows in it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def bounds_of(sizes: np.ndarray) -> np.ndarray:
+    """0, then the running sums: row i is `flat[bounds[i]:bounds[i + 1]]`."""
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
+
+
+def row_sums(flat: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The exact sum of each row, and 0 for an empty one."""
+    return _reduce(np.add, flat, bounds)
+
+
+def row_maxima(flat: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The largest value of each row, and 0 for an empty one."""
+    return _reduce(np.maximum, flat, bounds)
+
+
+def _reduce(operation: np.ufunc, flat: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    filled = bounds[1:] > bounds[:-1]
+    result = np.zeros(len(filled), np.int64)
+    result[filled] = operation.reduceat(flat[: bounds[-1]], bounds[:-1][filled], dtype=np.int64)
+    return result
+
+
+def ranges(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
+    """`arange(start, start + size)` for each row, back to back."""
+    bounds = bounds_of(sizes)
+    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1])
+
+
+def row_of(bounds: np.ndarray, position: int | np.integer) -> int:
+    """The row that holds a position of the flat array."""
+    return int(np.searchsorted(bounds, position, side="right")) - 1
+
+
+def runs(bounds: np.ndarray, limit: int) -> Iterator[tuple[int, int]]:
+    """Cut rows into (start, stop) runs of at most `limit` values. A larger row stands alone."""
+    start, rows = 0, len(bounds) - 1
+    while start < rows:
+        stop = max(row_of(bounds, bounds[start] + limit), start + 1)
+        yield start, stop
+        start = stop

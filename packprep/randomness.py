@@ -1,0 +1,35 @@
+"""Random numbers that are the same on every machine.
+
+numpy keeps only a bit generator's raw stream stable across versions, so nothing here uses
+`Generator`'s methods.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    WINDOWS = 0
+    PACKING = 1
+    DONORS = 2
+    WAVES = 3
+    STEPS = 4
+    PLAIN_SHUFFLE = 5
+    IN_ORDER = 6
+    MEASURE = 7
+
+
+def stream(seed: int, purpose: Purpose, epoch: int = 0) -> np.random.PCG64:
+    return np.random.PCG64(np.random.SeedSequence([seed, epoch, int(purpose)]))
+
+
+def permutation(count: int, source: np.random.PCG64) -> np.ndarray:
+    """A random order. Each key ends in its index, so any sorting method gives the same result."""
+    index_bits = np.uint64((1 << count.bit_length()) - 1)
+    keys = source.random_raw(count)
+    keys &= ~index_bits
+    keys |= np.arange(count, dtype=np.uint64)
+    keys.sort()
+    keys &= index_bits
+    return keys.view(np.int64)

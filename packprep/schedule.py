@@ -1,0 +1,63 @@
+"""Who runs which piece of which sample, and when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from packprep.ragged import bounds_of, ranges
+
+_PER_PACK = ("step", "micro_batch", "rank", "cp_size")
+_PER_PIECE = ("sample_ids", "sample_offsets", "lengths", "padded_lengths")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Schedule:
+    """Packs in the order of step, micro-batch and rank, as columns.
+
+    `step`, `micro_batch`, `rank` and `cp_size` have one entry per pack. The other arrays have one
+    per piece, and pack i holds pieces `bounds[i]` to `bounds[i + 1] - 1`: none if it is a filler.
+    """
+
+    step: np.ndarray
+    micro_batch: np.ndarray
+    rank: np.ndarray
+    cp_size: np.ndarray
+    bounds: np.ndarray
+    sample_ids: np.ndarray
+    sample_offsets: np.ndarray
+    lengths: np.ndarray
+    padded_lengths: np.ndarray
+
+    @property
+    def packs(self) -> int:
+        return len(self.step)
+
+    @property
+    def steps(self) -> int:
+        return int(self.step[-1] - self.step[0]) + 1
+
+
+def step_bounds(schedule: Schedule) -> np.ndarray:
+    """Where each step's packs start, and then their number."""
+    return np.searchsorted(schedule.step, np.arange(schedule.step[0], schedule.step[-1] + 2))
+
+
+def select_packs(schedule: Schedule, packs: np.ndarray) -> Schedule:
+    sizes = schedule.bounds[packs + 1] - schedule.bounds[packs]
+    pieces = ranges(schedule.bounds[packs], sizes)
+    return Schedule(
+        bounds=bounds_of(sizes),
+        **{name: getattr(schedule, name)[packs] for name in _PER_PACK},
+        **{name: getattr(schedule, name)[pieces] for name in _PER_PIECE},
+    )
+
+
+def join_schedules(parts: Sequence[Schedule]) -> Schedule:
+    return Schedule(
+        bounds=bounds_of(np.concatenate([np.diff(part.bounds) for part in parts])),
+        **{
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in _PER_PACK + _PER_PIECE
+        },
+    )

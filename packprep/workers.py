@@ -1,0 +1,46 @@
+"""Threads for independent tasks. The kernels, numpy and Arrow all release the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from packprep.errors import ConfigError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+MOST_BY_DEFAULT = 16
+
+
+def worker_count(workers: int | None) -> int:
+    if workers is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, MOST_BY_DEFAULT)
+    if not isinstance(workers, int) or workers < 1:
+        raise ConfigError(f"--workers must be a whole number of at least 1, not {workers!r}.")
+    return workers
+
+
+def run_tasks(
+    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Iterator[Result]:
+    """Yield results in the tasks' order, and raise the error of the first task that failed.
+
+    Few tasks are started ahead of the consumer, which bounds both memory and the wait on Ctrl-C.
+    """
+    if workers == 1:
+        yield from map(work, tasks)
+        return
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for task in tasks:
+            pending.append(pool.submit(work, task))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
