@@ -26,7 +26,7 @@ def pack_times(
 
 
 def simulate(schedule: Schedule, config: PlanConfig) -> np.ndarray:
-    """Each rank's busy time in each wave, as waves by ranks. A wave lasts as long as its row's max."""
+    """Each rank's busy time, as waves by ranks. A wave lasts as long as its slowest rank."""
     padded, bounds = schedule.padded_lengths, schedule.bounds
     squares = row_sums(np.square(padded, dtype=np.int64), bounds)
     times = pack_times(row_sums(padded, bounds), squares, schedule.cp_size, config.crossover)

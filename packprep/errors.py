@@ -1,5 +1,7 @@
 """The errors that users can cause. Each message gives the place, the cause and the remedy."""
 
+from typing import SupportsInt
+
 
 class PackprepError(Exception):
     """The base of every error that packprep raises on purpose."""
@@ -20,7 +22,7 @@ class PlanError(PackprepError):
 class RowError(CorpusError):
     """A fault in one row, raised by code that does not know the file. Its caller adds the place."""
 
-    def __init__(self, row: int, problem: str) -> None:
+    def __init__(self, row: SupportsInt, problem: str) -> None:
         super().__init__(row, problem)
         self.row = int(row)
         self.problem = problem

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
 from typing import TypeVar
 
 from packprep.errors import ConfigError
@@ -24,11 +25,12 @@ def worker_count(workers: int | None) -> int:
 
 
 def run_tasks(
-    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, stop: Event | None = None
 ) -> Iterator[Result]:
     """Yield results in the tasks' order, and raise the error of the first task that failed.
 
     Few tasks are started ahead of the consumer, which bounds both memory and the wait on Ctrl-C.
+    `stop` is set once no more results are wanted, for tasks that run long.
     """
     if workers == 1:
         yield from map(work, tasks)
@@ -43,4 +45,6 @@ def run_tasks(
         while pending:
             yield pending.popleft().result()
     finally:
+        if stop:
+            stop.set()
         pool.shutdown(cancel_futures=True)

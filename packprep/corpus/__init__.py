@@ -1,0 +1,1 @@
+"""From users' files to lengths, and to tokens with random access."""

@@ -26,7 +26,7 @@ def make_schedule(
     """
     pieces = cut_pieces(checked_lengths(lengths), config)
     run = plan_balanced(pieces.lengths, config, worker_count(workers))
-    schedule = _place(run.packs, pieces, config)
+    schedule = place(run.packs, pieces, config)
     if not run.within_limit and (drift := measure_drift(schedule)[0]) > 1.05 * config.max_drift:
         _log.warning(
             f"The plan's drift is {drift:.2f}, above --max-drift {config.max_drift:g}: its steps "
@@ -39,17 +39,20 @@ def make_schedule(
 def in_order_schedule(lengths: np.ndarray, config: PlanConfig) -> Schedule:
     """What packing a plain shuffle in order would run."""
     pieces = cut_pieces(checked_lengths(lengths), config)
-    return _place(pack_in_order(pieces.lengths, config), pieces, config)
+    return place(pack_in_order(pieces.lengths, config), pieces, config)
 
 
-def _place(packs: Packs, pieces: Pieces, config: PlanConfig) -> Schedule:
+def place(packs: Packs, pieces: Pieces, config: PlanConfig) -> Schedule:
+    """Number packs that are already in running order."""
     steps = len(packs) // config.packs_per_step
     micro_batches = np.repeat(np.arange(config.micro_batches, dtype=np.int32), config.dp)
     sample_ids, sample_offsets = pieces.origins(packs.pieces)
     return Schedule(
         step=np.repeat(np.arange(steps), config.packs_per_step),
         micro_batch=np.tile(micro_batches, steps),
-        rank=np.tile(np.arange(0, config.ranks, config.cp, np.int32), len(packs) // config.dp),
+        rank=np.tile(
+            np.arange(0, config.ranks, config.cp, dtype=np.int32), len(packs) // config.dp
+        ),
         cp_size=np.full(len(packs), config.cp, np.int32),
         bounds=packs.bounds,
         sample_ids=sample_ids,

@@ -36,7 +36,9 @@ def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: i
     # Each window ends in a part-filled pack, and together these fill fewer.
     rest = Packs.join([packs.select(np.array([len(packs) - 1])) for packs in windows])
     full = [
-        Packs(packs.bounds[:-1], packs.pieces[: packs.bounds[-2]], packs.lengths[: packs.bounds[-2]])
+        Packs(
+            packs.bounds[:-1], packs.pieces[: packs.bounds[-2]], packs.lengths[: packs.bounds[-2]]
+        )
         for packs in windows
     ]
     return [*full, _pack(rest.pieces, rest.lengths, config, method, seeds[-1])]
@@ -75,10 +77,10 @@ def _pack(
 
 
 @kernel
-def _random_below(state: np.uint64, limit: int) -> tuple[np.uint64, np.int64]:
+def _random_below(state: np.uint64, limit: int) -> tuple[np.uint64, int]:
     """Step Knuth's 64-bit linear generator, and scale its upper half to below `limit`."""
     state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return state, np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
+    return state, int(np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
 
 
 @kernel

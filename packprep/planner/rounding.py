@@ -20,7 +20,7 @@ def round_to_steps(parts: list[Packs], config: PlanConfig) -> Packs:
     start, donors = len(parts), 0
     while start and donors < wanted:
         start -= 1
-        donors += np.count_nonzero(np.diff(parts[start].bounds) > 1)
+        donors += int(np.count_nonzero(np.diff(parts[start].bounds) > 1))
     return Packs.join([*parts[:start], _spread(Packs.join(parts[start:]), missing, wanted, config)])
 
 
@@ -48,7 +48,9 @@ def _spread(packs: Packs, missing: int, wanted: int, config: PlanConfig) -> Pack
     level = int(pack_costs[np.append(donors, receivers)].sum()) // (len(donors) + len(receivers))
     home = np.repeat(np.arange(count), held)
     slots = np.int64(config.max_samples_per_pack or config.capacity) - held
-    _donate(spare, sizes, costs, home, receivers, config.capacity - pack_sizes, slots, pack_costs, level)
+    _donate(
+        spare, sizes, costs, home, receivers, config.capacity - pack_sizes, slots, pack_costs, level
+    )
     order = np.argsort(home, kind="stable")
     bounds = bounds_of(np.bincount(home, minlength=count))
     return Packs(bounds, packs.pieces[order], packs.lengths[order])
@@ -90,7 +92,10 @@ def _donate(
             at = 0
             while 2 * at + 1 < len(receivers):
                 child = 2 * at + 1
-                if child + 1 < len(receivers) and load[receivers[child + 1]] < load[receivers[child]]:
+                if (
+                    child + 1 < len(receivers)
+                    and load[receivers[child + 1]] < load[receivers[child]]
+                ):
                     child += 1
                 if load[receivers[child]] >= load[to]:
                     break

@@ -77,7 +77,7 @@ def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
 
 
 def _limit(pieces_by_length: np.ndarray, steps: int, config: PlanConfig) -> Limit:
-    """Scale a plain shuffle's errors, which are measured on evenly spaced quantiles of the pieces."""
+    """Scale a plain shuffle's errors, measured on evenly spaced quantiles of the pieces."""
     pieces = int(pieces_by_length.sum())
     tried = min(steps, max(4, 2**18 * steps // pieces))
     count = pieces * tried // steps
@@ -114,7 +114,7 @@ def _search(block: Block, limit: Limit, config: PlanConfig, seed: int) -> tuple[
 
 
 def _shuffle(grid: np.ndarray, lean: np.ndarray, config: PlanConfig) -> np.ndarray:
-    """Put the steps in a random order with no trend, and let the ranks take turns at heavy packs."""
+    """Order the steps at random with no trend, and let the ranks take turns at heavy packs."""
     source = stream(config.seed, Purpose.STEPS)
     steps = len(grid)
     place = np.arange(steps)

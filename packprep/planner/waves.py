@@ -219,8 +219,8 @@ def _add_up(
 def _trade(
     rows: np.ndarray, i: int, j: int, by_step: np.ndarray, errors: np.ndarray, s: int, t: int
 ) -> bool:
-    """Book the swap of row i, in step s, with row j, in step t, if it lowers their squared errors."""
-    first = second = 0
+    """Book a swap of row i in step s with row j in step t, if it lowers their squared errors."""
+    first = second = np.int64(0)
     for b in range(rows.shape[1]):
         moved = np.int32(rows[j, b] - rows[i, b])
         first += np.uint32(abs(np.int32(by_step[s, b] + moved)))
@@ -237,13 +237,17 @@ def _trade(
 
 
 @inlined
-def _below(draw: np.uint64, limit: int) -> np.int64:
-    return np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
+def _below(draw: np.uint64, limit: int) -> int:
+    return int(np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
 
 
 @kernel
 def _swap_waves(
-    by_wave: np.ndarray, by_step: np.ndarray, errors: np.ndarray, step: np.ndarray, draws: np.ndarray
+    by_wave: np.ndarray,
+    by_step: np.ndarray,
+    errors: np.ndarray,
+    step: np.ndarray,
+    draws: np.ndarray,
 ) -> None:
     """Offer each wave in turn a swap with a random one. Time never changes. Linear in the draws."""
     for i in range(len(draws)):

@@ -1,0 +1,30 @@
+"""A `datasets.Dataset`, read as its user sees it: after any `shuffle`, `select` or `filter`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from packprep.errors import CorpusError
+from packprep.store.arrow_files import by_role, raw_rows, select_columns
+from packprep.store.samples import RawRows
+
+NAME = "the dataset"
+
+_ROWS = 1024  # at a time
+
+
+def is_dataset(corpus: object) -> bool:
+    datasets = sys.modules.get("datasets")  # slow to import, and loaded if the caller has one
+    return datasets is not None and isinstance(corpus, datasets.Dataset)
+
+
+def read_dataset(dataset: Any, column: str | None) -> Iterator[RawRows]:
+    if dataset.format["type"] == "custom":
+        raise CorpusError(
+            f"{NAME} has a transform, so its stored rows are not the ones that it shows. "
+            "Apply the transform with map() first."
+        )
+    names = select_columns(dataset.data.schema, column, NAME)
+    tables = dataset.with_format("arrow", columns=list(names.values())).iter(_ROWS)
+    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+    return raw_rows(by_role(batch, names) for batch in batches)

@@ -1,0 +1,161 @@
+"""Random access to pieces of samples in memory-mapped files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from packprep.errors import CorpusError, RowError
+from packprep.ragged import bounds_of
+from packprep.store.samples import IGNORE, RawRows, clean
+
+_MAPPED_FILES = 16384  # Linux allows a process 65,530 mappings
+
+
+@dataclass(frozen=True)
+class PieceTokens:
+    """The last three columns of a plan, flat, for some pieces."""
+
+    input_ids: np.ndarray
+    loss_mask: np.ndarray
+    last_labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class MappedColumn:
+    values: pa.Array  # the whole file, seen as the column's type
+    starts: np.ndarray  # of each row in `values`
+
+
+@dataclass(frozen=True)
+class MappedFile:
+    path: Path
+    columns: dict[str, MappedColumn]
+    lengths: np.ndarray  # of the rows as they are stored
+    append_eos: int | None
+
+    def read(self, rows: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> PieceTokens:
+        """Read only these pieces, however long their samples are.
+
+        Each is read with the token before it and the token after it, and cleaned like a whole row.
+        The one after is its last label, and the one before decides whether an EOS follows.
+        """
+        before = (offsets > 0).astype(np.int64)
+        begins = self._left_padding(rows) + offsets - before
+        sizes = np.minimum(before + lengths + 1, self.lengths[rows] - begins)
+        if (sizes < 1).any():
+            raise RowError(0, "a sample is shorter than planned")
+        raw = {
+            name: gather(column.values, column.starts[rows] + begins, sizes)
+            for name, column in self.columns.items()
+        }
+        samples = clean(RawRows(raw, bounds_of(sizes)), self.append_eos)
+        starts = samples.bounds[:-1] + before
+        ends = starts + lengths
+        if (ends > samples.bounds[1:]).any():
+            raise RowError(0, "a sample is shorter than planned")
+
+        following = np.minimum(ends, len(samples.tokens) - 1)
+        has_label = ends < samples.bounds[1:]
+        if samples.is_target is None:
+            loss_mask = np.ones(lengths.sum(), bool)
+        else:
+            has_label &= samples.is_target[following]
+            loss_mask = _take(np.append(samples.is_target[1:], False), starts, lengths)
+        loss_mask[np.cumsum(lengths) - 1] = has_label
+        last_labels = np.where(has_label, samples.tokens[following], IGNORE).astype(np.int32)
+        return PieceTokens(_take(samples.tokens, starts, lengths), loss_mask, last_labels)
+
+    def _left_padding(self, rows: np.ndarray) -> np.ndarray:
+        padding = np.zeros(len(rows), np.int64)
+        if mask := self.columns.get("attention_mask"):
+            starts, sizes = mask.starts[rows], self.lengths[rows]
+            padded = (sizes > 0) & (mask.values.take(starts).to_numpy(zero_copy_only=False) == 0)
+            if padded.any():
+                real = np.flatnonzero(
+                    np.append(gather(mask.values, starts[padded], sizes[padded]), 1)
+                )
+                firsts = bounds_of(sizes[padded])[:-1]
+                padding[padded] = real[np.searchsorted(real, firsts)] - firsts
+        return padding
+
+
+class MappedCorpus:
+    """Files whose samples are numbered through. Each is opened when it is first read."""
+
+    def __init__(self, openers: Sequence[Callable[[], MappedFile]], samples: Sequence[int]) -> None:
+        self._bounds = bounds_of(np.array(samples))
+        self._openers = openers
+        self._open = lru_cache(_MAPPED_FILES)(lambda number: openers[number]())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MappedCorpus, (self._openers, np.diff(self._bounds).tolist())
+
+    def files_of(self, ids: np.ndarray) -> list[str]:
+        return [str(self._open(int(number)).path) for number in np.unique(self._file_numbers(ids))]
+
+    def read(self, ids: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> PieceTokens:
+        if not len(ids):
+            return PieceTokens(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.int32))
+        lengths = lengths.astype(np.int64)
+        file = self._file_numbers(ids)
+        order = np.argsort(file, kind="stable")
+        parts = [
+            self._read_file(int(file[own[0]]), ids[own], offsets[own], lengths[own])
+            for own in np.split(order, np.flatnonzero(np.diff(file[order])) + 1)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        back = np.argsort(order)
+        starts = bounds_of(lengths[order])[back]
+        return PieceTokens(
+            _take(np.concatenate([part.input_ids for part in parts]), starts, lengths),
+            _take(np.concatenate([part.loss_mask for part in parts]), starts, lengths),
+            np.concatenate([part.last_labels for part in parts])[back],
+        )
+
+    def _file_numbers(self, ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._bounds, ids, side="right") - 1
+
+    def _read_file(
+        self, number: int, ids: np.ndarray, offsets: np.ndarray, lengths: np.ndarray
+    ) -> PieceTokens:
+        file = self._open(number)
+        if len(file.lengths) != self._bounds[number + 1] - self._bounds[number]:
+            raise corpus_changed(file.path)
+        try:
+            return file.read(ids - self._bounds[number], offsets, lengths)
+        except RowError:  # the scan found no fault in this file
+            raise corpus_changed(file.path) from None
+
+
+def corpus_changed(name: object) -> CorpusError:
+    return CorpusError(
+        f"{name}: the corpus has changed since it was scanned for this plan. "
+        "Restore it, or make the plan again."
+    )
+
+
+def map_file(path: Path) -> pa.Buffer:
+    """A file's bytes. The mapping outlives the descriptor, so no file stays open."""
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
+
+
+def as_values(file: pa.Buffer, kind: pa.DataType) -> pa.Array:
+    return pa.Array.from_buffers(kind, file.size * 8 // kind.bit_width, [None, file], null_count=0)
+
+
+def gather(values: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """`values[start:start + size]` for each range, back to back, copied by Arrow."""
+    ranges = pa.LargeListViewArray.from_arrays(starts, sizes, values)
+    return ranges.flatten().to_numpy(zero_copy_only=False)
+
+
+def _take(flat: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    if flat.dtype == bool:  # Arrow would pack them into bits
+        return _take(flat.view(np.uint8), starts, sizes).astype(bool)
+    return gather(pa.array(flat), starts, sizes)

@@ -1,0 +1,88 @@
+"""Megatron-LM's `.bin`/`.idx` pair. A sample is a document, which may have several sequences.
+
+The `.idx` is a header, the sequences' lengths (int32) and byte positions (int64), the documents'
+bounds among the sequences (int64) and, for multimodal data, one byte per sequence.
+"""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from packprep.errors import CorpusError
+from packprep.ragged import bounds_of, runs
+from packprep.store.arrow_files import SCAN_TOKENS
+from packprep.store.mapped import MappedColumn, MappedFile, as_values, map_file
+from packprep.store.samples import TOKENS, RawRows
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, document bounds
+_MAGIC = b"MMIDIDX\0\0"
+_TOKEN_TYPES = {
+    1: pa.uint8(),
+    2: pa.int8(),
+    3: pa.int16(),
+    4: pa.int32(),
+    5: pa.int64(),
+    6: pa.float64(),
+    7: pa.float32(),
+    8: pa.uint16(),
+}
+
+
+def read_megatron(path: Path, column: str | None) -> Iterator[RawRows]:
+    file = map_megatron(path, column, None)
+    bounds, tokens = bounds_of(file.lengths), file.columns[TOKENS].values.to_numpy()
+    for start, stop in runs(bounds, SCAN_TOKENS):
+        own = bounds[start : stop + 1]
+        yield RawRows({TOKENS: tokens[own[0] : own[-1]]}, own - own[0])
+
+
+def map_megatron(path: Path, column: str | None, append_eos: int | None) -> MappedFile:
+    kind, bounds = _read_index(path)
+    data = path.with_suffix(".bin")
+    file, wanted = map_file(data), int(bounds[-1]) * kind.byte_width
+    if file.size != wanted:
+        raise CorpusError(
+            f"{data}: it has {file.size:,} bytes, but {path.name} describes {wanted:,}. It is cut "
+            "off, or belongs to another index. Copy or write the pair again."
+        )
+    columns = {TOKENS: MappedColumn(as_values(file, kind), bounds[:-1])}
+    return MappedFile(path, columns, np.diff(bounds), append_eos)
+
+
+def _read_index(path: Path) -> tuple[pa.DataType, np.ndarray]:
+    """The tokens' type, and the documents' bounds among the tokens."""
+
+    def require(holds: object, problem: str) -> None:
+        if not holds:
+            raise CorpusError(f"{path}: {problem}. Copy or write the .bin and .idx pair again.")
+
+    index = map_file(path)
+    require(index.size >= _HEADER.size, "the index is cut off inside its header")
+    magic, version, code, sequences, documents = _HEADER.unpack_from(index)
+    require(magic == _MAGIC, "not a Megatron index, as it does not begin with MMIDIDX")
+    require(version == 1, f"the index has version {version}, and only version 1 is known")
+    require(code in _TOKEN_TYPES, f"the token type {code} is not known")
+    size = _HEADER.size + 12 * sequences + 8 * documents
+    require(index.size >= size, f"the index is cut off at {index.size:,} of {size:,} bytes")
+    require(index.size in (size, size + sequences), "the index is longer than its header says")
+
+    lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
+    positions = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
+    firsts = np.frombuffer(index, "<i8", documents, _HEADER.size + 12 * sequences)
+    kind, bounds = _TOKEN_TYPES[code], bounds_of(lengths)
+    require(lengths.min(initial=0) >= 0, "a sequence has a negative length")
+    require(
+        np.array_equal(positions, bounds[:-1] * kind.byte_width),
+        "the sequences' positions do not follow from their lengths",
+    )
+    require(
+        documents
+        and firsts[0] == 0
+        and firsts[-1] == sequences
+        and np.all(firsts[1:] >= firsts[:-1]),
+        "the documents do not cover every sequence once",
+    )
+    return kind, bounds[firsts]
