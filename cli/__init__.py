@@ -1,0 +1,58 @@
+"""The `packprep` command. Each command imports what it needs when it runs, so help is quick."""
+
+import logging
+from typing import Any
+
+import click
+
+from packprep import ConfigError, PackprepError, __version__
+
+from .demo import demo
+from .inspect import inspect
+from .plan import plan
+from .verify import verify
+
+
+class _BadSettings(click.ClickException):
+    exit_code = 2
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        log, handler = logging.getLogger("packprep"), _Stderr()
+        level = log.level
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            raise _BadSettings(str(error)) from None
+        except PackprepError as error:
+            raise click.ClickException(str(error)) from None
+        except BrokenPipeError:  # click ends quietly
+            raise
+        except OSError as error:
+            raise click.ClickException(f"{error}. Check the path and its permissions.") from None
+        except MemoryError:
+            raise click.ClickException(
+                "Out of memory. Use a larger machine, fewer --workers or a smaller corpus."
+            ) from None
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(level)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo, inspect, plan, verify],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(__version__, prog_name="packprep")
+def main() -> None:
+    """Plan balanced sequence packs once, before training, and replay them in the trainer."""

@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from packprep.randomness import Purpose, permutation, stream
 from packprep.ragged import bounds_of, row_sums
+from packprep.randomness import Purpose, permutation, stream
 from packprep.schedule import Schedule, step_bounds
 
 BUCKETS = 64

@@ -1,0 +1,81 @@
+"""A plan's figures as text and as JSON."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from packprep.report.stats import Stats
+from packprep.store.manifest import Manifest
+from packprep.wording import counted
+
+NOTABLE_DRIFT_COST = 0.02
+
+
+def as_json(manifest: Manifest, stats: Stats) -> str:
+    fields = {"plan_id": manifest.plan_id, **asdict(manifest.counts), **asdict(stats)}
+    return json.dumps(fields | {"settings": manifest.settings.to_json()}, indent=2)
+
+
+def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
+    config, counts, load = manifest.settings, manifest.counts, stats.rank_load
+    kind = (
+        "lengths only" if config.lengths else "index only" if config.index_only else "with tokens"
+    )
+    lines = [
+        f"Plan {manifest.plan_id} in {folder} ({kind}, {counted(len(manifest.shards), 'shard')})",
+        f"  layout      --seq-len {config.seq_len} --dp {config.dp} --cp {config.cp} "
+        f"--tp {config.tp} --micro-batches {config.micro_batches}",
+        f"  samples     {counts.samples:,}, as {counted(counts.pieces, 'piece')}",
+        f"  tokens      {counts.tokens:,}, with {counted(counts.loss_tokens, 'target')}",
+        f"  steps       {counts.steps:,}, with {counted(counts.packs, 'pack')} in all",
+        *(f"  {line}" for line in counts.changes()),
+        "",
+        f"  fill        {stats.fill:7.2%}  of the packs' capacity is real tokens",
+        f"  padding     {stats.padding:7.2%}  of the tokens that run are there for alignment",
+        f"  drift       {stats.drift:7.2f}  times a plain shuffle's; "
+        f"the worst step, {stats.worst_drift:.2f} times its worst",
+        "",
+        f"Simulated, with a crossover of {config.crossover:,.0f} tokens",
+        f"  balance     {stats.balance:7.2%}  of the time ranks are busy",
+        f"  efficiency  {stats.efficiency:7.2%}  of the time goes into real tokens",
+        f"  rank load   {load.least:7.2%}  to {load.most:.2%} of the mean, over the run",
+        *(f"  {line}" for line in _drift_advice(manifest, stats)),
+        "",
+        "Worst steps, by simulated balance",
+        "      step  balance  time/mean       tokens  longest piece",
+        *(
+            f"  {step.step:8}  {step.balance:7.2%}  {step.time * counts.steps / stats.time:9.2f}  "
+            f"{step.tokens:11,}  {step.longest_piece:13,}"
+            for step in stats.worst_steps
+        ),
+    ]
+    return "\n".join(lines)
+
+
+def summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float) -> str:
+    """What `packprep plan` ends with."""
+    counts = manifest.counts
+    packs = counted(manifest.settings.packs_per_step, "pack")
+    size = sum(shard.size for shard in manifest.shards)
+    lines = [
+        f"Read {counted(counts.samples_read, 'sample')} "
+        f"with {counted(counts.tokens_read, 'token')} "
+        f"from {counted(len(manifest.sources), 'file')}.",
+        *(counts.changes() or ["Nothing was skipped, cut or split."]),
+        f"Wrote {counted(counts.steps, 'step')} of {packs} to {folder} ({size / 1e6:,.1f} MB): "
+        f"fill {stats.fill:.1%}, drift {stats.drift:.2f}.",
+        f"Simulated: balance {stats.balance:.1%}, efficiency {stats.efficiency:.1%}, "
+        f"{in_order_time / stats.time:.2f} times as fast as packing in order.",
+        *_drift_advice(manifest, stats),
+    ]
+    return "\n".join(lines)
+
+
+def _drift_advice(manifest: Manifest, stats: Stats) -> list[str]:
+    if stats.drift_cost <= NOTABLE_DRIFT_COST:
+        return []
+    return [
+        f"--max-drift {manifest.settings.max_drift:g} costs {stats.drift_cost:.1%} of the "
+        "simulated speed. More --micro-batches recover some of it; --max-drift inf recovers all, "
+        "but then steps differ in their mix of lengths."
+    ]
