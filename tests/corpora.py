@@ -1,0 +1,113 @@
+"""Corpora for tests, from rows as plain dictionaries."""
+
+import json
+import struct
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def random_rows(count, longest, seed=0):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, longest + 1, count)
+    return [{"input_ids": rng.integers(0, 1000, n).tolist()} for n in lengths]
+
+
+def long_tailed(count, median, longest, seed=0):
+    drawn = np.random.default_rng(seed).lognormal(np.log(median), 1.1, count)
+    return np.clip(drawn, 1, longest).astype(np.int64)
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def as_table(rows):
+    return rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
+
+
+def write_parquet(path, rows):
+    pq.write_table(as_table(rows), path, row_group_size=7)
+    return Path(path)
+
+
+def write_arrow(path, rows, new=pa.ipc.new_file, compression=None):
+    table = as_table(rows)
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    with new(str(path), table.schema, options=options) as writer:
+        writer.write_table(table, max_chunksize=5)
+    return Path(path)
+
+
+def write_stream(path, rows):
+    return write_arrow(path, rows, pa.ipc.new_stream)
+
+
+def write_compressed(path, rows):
+    return write_arrow(path, rows, compression="zstd")
+
+
+def write_dataset(path, rows):
+    import datasets
+
+    datasets.Dataset.from_list(rows).save_to_disk(path, num_shards=min(2, len(rows)))
+    return Path(path)
+
+
+def write_index(path, sequences, documents, code=4, width=4):
+    positions = [width * start for start in accumulate([0, *sequences])][:-1]
+    Path(path).write_bytes(
+        b"MMIDIDX\0\0"
+        + struct.pack("<QBQQ", 1, code, len(sequences), len(documents))
+        + struct.pack(f"<{len(sequences)}i", *sequences)
+        + struct.pack(f"<{len(sequences)}q", *positions)
+        + struct.pack(f"<{len(documents)}q", *documents)
+    )
+
+
+def write_megatron(path, rows):
+    """Each document is stored as sequences of up to 5 tokens."""
+    sequences, documents = [], [0]
+    for row in rows:
+        ids = row["input_ids"]
+        sequences += [len(ids[i : i + 5]) for i in range(0, len(ids), 5)]
+        documents.append(len(sequences))
+    write_index(path, sequences, documents)
+    tokens = [token for row in rows for token in row["input_ids"]]
+    np.array(tokens, "<i4").tofile(Path(path).with_suffix(".bin"))
+    return Path(path)
+
+
+WRITERS = {
+    "data.jsonl": write_jsonl,
+    "data.parquet": write_parquet,
+    "compressed.arrow": write_compressed,
+    "file.arrow": write_arrow,
+    "stream.arrow": write_stream,
+    "dataset": write_dataset,
+    "data.idx": write_megatron,
+}
+RANDOM_ACCESS = ["file.arrow", "stream.arrow", "dataset", "data.idx"]
+
+
+def read_table(plan):
+    shards = sorted(Path(plan).glob("packs/*.arrow"))
+    return pa.concat_tables(pa.ipc.open_file(shard.read_bytes()).read_all() for shard in shards)
+
+
+def stored_samples(plan):
+    """Each sample's tokens by id, for a plan with no split samples."""
+    return {
+        sample: row["input_ids"][row["cu_seqlens"][i] : row["cu_seqlens"][i + 1]]
+        for row in read_table(plan).to_pylist()
+        for i, sample in enumerate(row["sample_ids"])
+    }
+
+
+def contents(folder):
+    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

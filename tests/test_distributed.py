@@ -1,0 +1,86 @@
+"""The reader in a real job: four processes over gloo, on loopback."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from corpora import random_rows, write_jsonl
+
+import packprep
+from packprep import ConfigError, PackedReader, ParallelGroups, PlanConfig
+
+PLANS = {
+    "dp2-cp2": {"dp": 2, "cp": 2},
+    "cp2-tp2": {"cp": 2, "tp": 2},
+    "dp8": {"dp": 8},
+    "dp2": {"dp": 2},
+}
+
+
+def test_four_ranks():
+    corpus = write_jsonl("data.jsonl", random_rows(60, 30))
+    for name, layout in PLANS.items():
+        packprep.make_plan(corpus, name, PlanConfig(seq_len=64, **layout))
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback}
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(r)], env=environment) for r in range(4)
+    ]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0] * 4
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def check_replay(reader, twin, dp_cp, cp_ranks):
+    for step, wanted in zip(reader, twin, strict=True):
+        targets = torch.zeros(1)
+        for batch, same in zip(step, wanted, strict=True):
+            assert torch.equal(batch.tokens, same.tokens)
+            assert dist.get_process_group_ranks(batch.cp_group) == cp_ranks
+            real = (~batch.padding_mask).sum()
+            dist.all_reduce(real, group=batch.cp_group)
+            assert real == batch.cu_seqlens[-1]
+            targets += batch.loss_mask.sum()
+        dist.all_reduce(targets, group=dp_cp)
+        assert targets == step.loss_tokens
+
+
+def run_rank(rank):
+    store = dist.FileStore(str(Path("store").absolute()), 4)
+    timeout = timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=4, timeout=timeout)
+    tp = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+    dp_cp = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+
+    for _ in range(2):
+        twin = PackedReader("dp2-cp2", dp_rank=rank // 2, cp_rank=rank % 2)
+        check_replay(PackedReader("dp2-cp2"), twin, None, [rank // 2 * 2, rank // 2 * 2 + 1])
+    reader = PackedReader("cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, tp=tp))
+    twin = PackedReader("cp2-tp2", cp_rank=rank // 2)
+    check_replay(reader, twin, dp_cp, [rank % 2, rank % 2 + 2])
+
+    refused = [
+        ("dp8", {}, "has 4 ranks"),
+        ("dp8", {"dp_rank": rank}, "has 4 ranks"),
+        ("dp2", {}, "has 4 ranks"),
+        ("dp2-cp2", {"groups": ParallelGroups(dp_cp=dp_cp)}, "has 2 ranks"),
+        ("dp2", {"groups": ParallelGroups(dp_cp=dp_cp, tp=tp)}, "the TP group has 2"),
+        ("dp2", {"groups": ParallelGroups(dp_cp=dp_cp, pp=tp)}, "the PP group has 2"),
+        ("cp2-tp2", {"groups": ParallelGroups(tp=tp)}, "Pass dp_cp"),
+    ]
+    for plan, arguments, message in refused:
+        with pytest.raises(ConfigError, match=message):
+            PackedReader(plan, **arguments)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]))
