@@ -1,0 +1,61 @@
+"""Time make_schedule beside LightBinPack's ogbfd. Exits 1 if it is slower on any case."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+from cases import read_cases
+from lightbinpack import ogbfd
+
+from packprep import make_schedule
+
+TARGET = 1.0  # ogbfd's time over ours
+REPEATS = 3
+
+FIRST_CALL = """
+import time, packprep
+plan, config = packprep.make_schedule, packprep.PlanConfig(seq_len=100, dp=4, max_drift=0.3)
+start = time.perf_counter()
+plan(list(range(1, 101)) * 9, config)
+print(time.perf_counter() - start)
+"""
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = work()
+    elapsed = time.perf_counter() - start
+    del result  # freeing the peer's lists is not counted
+    return elapsed
+
+
+def compile_seconds() -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+        command = [sys.executable, "-c", FIRST_CALL]
+        return float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
+
+
+def main() -> None:
+    ratios = []
+    for name, lengths, config in read_cases(__doc__, samples=10_000_000):
+        ours = partial(make_schedule, lengths, config)
+        # The peer gets its lengths already padded and as a list, outside the timing.
+        padded = (lengths + -lengths % config.alignment).tolist()
+        peer = partial(ogbfd, padded, config.seq_len, config.dp)
+        ours()  # loads the compiled kernels
+        pairs = [(seconds(ours), seconds(peer)) for _ in range(REPEATS)]
+        own, other = map(statistics.median, zip(*pairs, strict=True))
+        ratios.append(other / own)
+        print(f"{name:42} packprep {own:5.2f} s   ogbfd {other:5.2f} s   ratio {other / own:.2f}")
+    print(f"The first call on a machine compiles for {compile_seconds():.1f} s.")
+    sys.exit(min(ratios) < TARGET)
+
+
+if __name__ == "__main__":
+    main()
