@@ -15,6 +15,8 @@ from packprep.schedule import Schedule, step_bounds
 
 BUCKETS = 64
 
+_CHUNK = 1024  # steps at a time, to stay in cache
+
 
 @dataclass(frozen=True)
 class Mix:
@@ -33,6 +35,10 @@ class Mix:
 
     def errors(self, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """The error of each step, where step i holds `lengths[bounds[i]:bounds[i + 1]]`."""
+        parts = (bounds[first : first + _CHUNK + 1] for first in range(0, len(bounds) - 1, _CHUNK))
+        return np.concatenate([self._errors(lengths[own[0] : own[-1]], own) for own in parts])
+
+    def _errors(self, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         steps = len(bounds) - 1
         cell = np.repeat(np.arange(steps) * BUCKETS, np.diff(bounds))
         cell += self.bucket[lengths]

@@ -63,7 +63,9 @@ def test_swaps_keep_true_books(reach):
     packs = round_to_steps(packing.pack_pieces(lengths, config, packing.MIXED, 1), config)
     block = waves.Block.of(packs, np.arange(len(packs)), mix, config)
     limit = waves.Limit(mean=1, worst=1e12)
-    before, after = (waves.arrange(block, reach, limit, range(n), config, 0) for n in (0, 3))
+    before, after = (
+        waves.arrange(block, reach, limit, [waves.Round(0)] * n, config, 0) for n in (0, 3)
+    )
     for found in before, after:
         placed = packs.select(found.packs.ravel())
         assert sorted(found.packs.ravel()) == list(range(len(packs)))

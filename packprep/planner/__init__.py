@@ -11,7 +11,7 @@ from packprep.planner.balanced import plan_balanced
 from packprep.planner.in_order import pack_in_order
 from packprep.planner.packs import Packs
 from packprep.planner.pieces import Pieces, checked_lengths, cut_pieces
-from packprep.schedule import Schedule
+from packprep.schedule import Schedule, select_packs
 from packprep.workers import worker_count
 
 _log = logging.getLogger("packprep")
@@ -27,13 +27,20 @@ def make_schedule(
     pieces = cut_pieces(checked_lengths(lengths), config)
     run = plan_balanced(pieces.lengths, config, worker_count(workers))
     schedule = place(run.packs, pieces, config)
-    if not run.within_limit and (drift := measure_drift(schedule)[0]) > 1.05 * config.max_drift:
+    if not run.within_limit:
+        _warn_of_drift(schedule, config)
+    return schedule
+
+
+def _warn_of_drift(schedule: Schedule, config: PlanConfig) -> None:
+    first_steps = np.arange(min(schedule.steps, 2**14) * config.packs_per_step)
+    drift, _ = measure_drift(select_packs(schedule, first_steps))
+    if drift > 1.05 * config.max_drift:  # beyond the measurement's noise
         _log.warning(
             f"The plan's drift is {drift:.2f}, above --max-drift {config.max_drift:g}: its steps "
             "hold too few packs to match the corpus's mix of lengths more closely. "
             "Raise --micro-batches, or accept it with a higher --max-drift."
         )
-    return schedule
 
 
 def in_order_schedule(lengths: np.ndarray, config: PlanConfig) -> Schedule:

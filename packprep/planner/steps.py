@@ -9,10 +9,10 @@ from packprep.config import PlanConfig
 from packprep.drift import Mix
 from packprep.planner.packs import Packs
 from packprep.planner.waves import (
-    SLACKS,
     Arrangement,
     Block,
     Limit,
+    Round,
     arrange,
     deal_waves,
     heaviest_first,
@@ -24,9 +24,15 @@ BLOCK = 2**16  # packs: their surpluses stay in cache, and each has neighbours o
 
 _MARGIN = 0.95  # the plain shuffle's error is an estimate, here and for whoever checks the plan
 _WORST = 1.5  # the worst step's limit, as a multiple of the mean's, each against a plain shuffle
-_SEARCH_ROUNDS = range(11)
-_ALL_ROUNDS = range(len(SLACKS))
 _PARTS = 20  # of the run, which all get the same mix of steps
+
+# Slack grows until the limit holds. The first rounds gain most, so a trial that is far off ends.
+_SLACKS = [0, 0, 0, 1e-4, 2e-4, 3e-4, 5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3]
+_SLACKS += [3e-3, 4e-3, 6e-3, 8e-3, 0.012, 0.017, 0.024, 0.034]
+_ROUNDS = [Round(slack) for slack in _SLACKS]
+_FIRST_TRIAL = [*_ROUNDS[:3], *(Round(slack, 3) for slack in _SLACKS[3:])]
+_TRIAL = [*_ROUNDS[:2], *map(Round, _SLACKS[2:11], (2, 1.5, 1.3, 1.2, 1.15, 1.1, 1.1, 1.05, 1.05))]
+_ROUND_PRICE = 5e-6  # the share of the run's time that is worth a round of swaps in one block
 
 
 @dataclass(frozen=True)
@@ -55,22 +61,28 @@ def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
 
     asked = limit = _limit(pieces_by_length, steps, config)
     sample = block(0)
-    reach, first = _search(sample, limit, config, seeds[0])
-    while not first.holds:
+    trials = _search(sample, limit, config, seeds[0], workers)
+    while not any(trial.holds for trial in trials):
         # Out of reach: settle for a little more than the least drift found.
-        limit = Limit(limit.mean * first.excess * 1.05, limit.worst * first.excess * 1.05)
-        reach, first = _search(sample, limit, config, seeds[0])
+        excess = 1.05 * min(trial.excess for trial in trials)
+        limit = Limit(limit.mean * excess, limit.worst * excess)
+        trials = _search(sample, limit, config, seeds[0], workers)
+    price = _ROUND_PRICE * min(count - 1, 50)
+    held = sorted((t for t in trials if t.holds), key=lambda t: t.time * (1 + price * t.rounds))
 
     def work(number: int) -> Arrangement:
-        # Blocks are alike, so skip the rounds that were not enough for the first.
-        rounds = _ALL_ROUNDS[max(first.rounds - 3, 0) :]
-        own = block(number)
-        found = arrange(own, reach, limit, rounds, config, seeds[number])
-        if not found.holds and reach < math.inf:
-            found = arrange(own, 0.9 * reach, limit, rounds, config, seeds[number])
-        return found if found.holds else _search(own, limit, config, seeds[number])[1]
+        """Blocks are alike, so what held for the first nearly always holds."""
+        own, tried = block(number), []
+        for trial in held:
+            # The early rounds save a little slack, and with many blocks that is not worth the wait.
+            rounds = _ROUNDS[max(min(trial.rounds - 4, count // 8), 0) :] + _ROUNDS[-1:] * 3
+            tried.append(arrange(own, trial.reach, limit, rounds, config, seeds[number]))
+            if tried[-1].holds:
+                return tried[-1]
+        tried += _search(own, limit, config, seeds[number], 1)
+        return min(tried, key=lambda trial: (max(trial.excess, 1), trial.time))
 
-    parts = [first, *run_tasks(work, range(1, count), workers)]
+    parts = [held[0], *run_tasks(work, range(1, count), workers)]
     grid = np.concatenate([part.packs for part in parts])
     lean = np.concatenate([part.lean for part in parts])
     return Steps(_shuffle(grid, lean, config), limit == asked and all(p.holds for p in parts))
@@ -94,23 +106,31 @@ def _limit(pieces_by_length: np.ndarray, steps: int, config: PlanConfig) -> Limi
     return Limit(_MARGIN * factor * (mean + 1), _WORST * factor * (worst + 1))
 
 
-def _search(block: Block, limit: Limit, config: PlanConfig, seed: int) -> tuple[float, Arrangement]:
-    """The reach of the fastest arrangement that holds, or else of the one that is nearest to it."""
-    best = math.inf, arrange(block, math.inf, limit, _ALL_ROUNDS, config, seed)
+def _search(
+    block: Block, limit: Limit, config: PlanConfig, seed: int, workers: int
+) -> list[Arrangement]:
+    """Try plain runs of packs. If they cost time, home in on the longest reach that holds."""
+    trials = [arrange(block, math.inf, limit, _FIRST_TRIAL, config, seed)]
     fastest = math.fsum(block.times[:: config.dp])
-    if config.dp == 1 or (best[1].holds and best[1].time <= 1.001 * fastest):
-        return best
-    tried = [best]
-    low, high = limit.mean / 4, limit.mean * 64
-    for _ in range(8):
-        reach = math.sqrt(low * high)
-        found = arrange(block, reach, limit, _SEARCH_ROUNDS, config, seed)
-        tried.append((reach, found))
-        low, high = (reach, high) if found.holds else (low, reach)
-    if held := [pair for pair in tried if pair[1].holds]:
-        return min(held, key=lambda pair: pair[1].time)
-    tried.append((0.0, arrange(block, 0.0, limit, _ALL_ROUNDS, config, seed)))
-    return min(tried, key=lambda pair: pair[1].excess)
+    if config.dp == 1 or (trials[0].holds and trials[0].time <= 1.001 * fastest):
+        return trials
+    rounds = _TRIAL if len(block.times) > BLOCK // 2 else _ROUNDS[:13]  # patience is cheap
+
+    def work(octave: float) -> Arrangement:
+        """The reach doubles with each whole number, and is linear between, which rounds alike."""
+        whole, part = divmod(octave, 1)
+        reach = math.ldexp(limit.mean * (1 + part), int(whole))
+        return arrange(block, reach, limit, rounds, config, seed)
+
+    low, width = -1.0, 6.0
+    for _ in range(5):
+        width /= 3
+        near, far = run_tasks(work, (low + width, low + 2 * width), workers)
+        trials += [near, far]
+        low += width * (2 if far.holds else 1 if near.holds else 0)
+    if not any(trial.holds for trial in trials):
+        trials.append(arrange(block, 0.0, limit, _ROUNDS, config, seed))
+    return trials
 
 
 def _shuffle(grid: np.ndarray, lean: np.ndarray, config: PlanConfig) -> np.ndarray:

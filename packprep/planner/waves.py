@@ -8,6 +8,7 @@ wave can take a pack that is lighter than its own heaviest.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,8 +20,13 @@ from packprep.planner.jit import inlined, kernel
 from packprep.planner.packs import Packs
 from packprep.randomness import permutation
 
-# By round of swaps: how much a wave may grow, as a part of the mean pack's time.
-SLACKS = (0, 0, 0, 1e-4, 2e-4, 3e-4, 5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3, 3e-3, 4e-3, 6e-3, 8e-3, 0.012)
+
+@dataclass(frozen=True)
+class Round:
+    """One pass of swaps."""
+
+    slack: float  # how much a wave may grow, as a part of the mean pack's time
+    hopeless: float = math.inf  # give up before it, if the drift is this many times the limit
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Arrangement:
     lean: np.ndarray  # by step: above 0 if its pieces are shorter than the corpus's
     time: float
     excess: float  # the drift as a multiple of the limit
+    reach: float
     rounds: int
 
     @property
@@ -80,7 +87,7 @@ def deal_waves(steps: int, micro_batches: int) -> np.ndarray:
 
 
 def arrange(
-    block: Block, reach: float, limit: Limit, rounds: range, config: PlanConfig, seed: int
+    block: Block, reach: float, limit: Limit, rounds: Sequence[Round], config: PlanConfig, seed: int
 ) -> Arrangement:
     """Form waves with this reach, then swap until the limit holds or the rounds run out."""
     source = np.random.PCG64(seed)
@@ -97,20 +104,17 @@ def arrange(
         mean, worst = int(errors.sum()) / steps, int(errors.max())
         return max(mean / limit.mean, worst / limit.worst) / block.scale
 
-    done, mean_time = rounds.start, _total(times) / count
+    done, mean_time = 0, _total(times) / count
     # A small block can afford many passes a round.
     pack_draws = max(count, min(16 * count, 2**13))
     wave_draws = min(pack_draws, 8 * waves * pack_draws // count) * (config.micro_batches > 1)
-    for number in rounds:
-        # The first rounds gain nearly all that swaps can, so a reach that is far off stays so.
-        if excess() <= 1 or (number > 4 and excess() > (1.25 if reach < math.inf else 3)):
-            break
-        ceilings = times[heads[:-1]] + SLACKS[number] * mean_time
+    while done < len(rounds) and 1 < excess() <= rounds[done].hopeless:
+        ceilings = times[heads[:-1]] + rounds[done].slack * mean_time
         heaviest = np.searchsorted(-times, -ceilings)
         _swap_waves(by_wave, by_step, errors, step, source.random_raw(wave_draws))
         draws = source.random_raw(pack_draws)
         _swap_packs(block.surplus, by_wave, by_step, errors, wave, step, heaviest, draws)
-        done = number + 1
+        done += 1
 
     members = np.sort(wave * count + np.arange(count)).reshape(waves, config.dp) % count
     packs = block.packs[members[np.argsort(step, kind="stable")]]
@@ -119,6 +123,7 @@ def arrange(
         by_step.sum(axis=1),
         _total(times[members[:, 0]]),
         excess(),
+        reach,
         done,
     )
 
