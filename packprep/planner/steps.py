@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -116,7 +117,7 @@ def _search(
         return trials
     rounds = _TRIAL if len(block.times) > BLOCK // 2 else _ROUNDS[:13]  # patience is cheap
 
-    def work(octave: float) -> Arrangement:
+    def work(rounds: list[Round], octave: float) -> Arrangement:
         """The reach doubles with each whole number, and is linear between, which rounds alike."""
         whole, part = divmod(octave, 1)
         reach = math.ldexp(limit.mean * (1 + part), int(whole))
@@ -125,9 +126,12 @@ def _search(
     low, width = -1.0, 6.0
     for _ in range(5):
         width /= 3
-        near, far = run_tasks(work, (low + width, low + 2 * width), workers)
+        near, far = run_tasks(partial(work, rounds), (low + width, low + 2 * width), workers)
         trials += [near, far]
         low += width * (2 if far.holds else 1 if near.holds else 0)
+    if 1 < trials[0].excess < 1.5:
+        # Slack alone was nearly enough, so much slack with a longer reach may be cheapest.
+        trials += run_tasks(partial(work, _ROUNDS), (low + 0.12, low + 0.3), workers)
     if not any(trial.holds for trial in trials):
         trials.append(arrange(block, 0.0, limit, _ROUNDS, config, seed))
     return trials
