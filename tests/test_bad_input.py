@@ -136,6 +136,9 @@ def test_bad_megatron_pairs(refused):
     "content, message",
     [
         ("3\n\n-4\n", "line 3: '-4' is not a length"),
+        ("3\n2.000\n", "line 2: '2.000' is not a length"),
+        ("length,frequency\n3,2\n", "line 1: 'length,frequency' is not a length"),
+        ("length,count\n1,200,3\n", "line 2: '1,200,3' is not a length and a count"),
         ("3\n4.5\n", "line 2: '4.5' is not a length"),
         ("1,024\n2,048\n", "line 1: '1,024' is not a length"),
         ("length,count\n3,2\n4\n", "line 3: '4' is not a length and a count"),

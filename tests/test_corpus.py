@@ -192,6 +192,8 @@ def test_a_changed_file_gives_another_plan():
     [
         "5\n5\n0\n9\n",
         "\ufefflength\r\n5\r\n\r\n5.0\r\n0\r\n 9",
+        "5.000000000000000000e+00\n5e0\n0\n9\n",
+        'note,count,length,\n"a, b",2,5,\n,,,\n,1,0,\n,1,9,\n',
         "length,count\n5,2\n7,0\n0,1\n9,1\n",
         '\n"Length";"Count"\n5;2\n0;1\n9;1\n',
     ],

@@ -1,21 +1,31 @@
 """Files that hold only lengths: a `.npy`, one number per line, or a `length,count` table."""
 
+import csv
 import io
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from packprep.corpus.text import blocks, filled_lines, line_of_row
+from packprep.corpus.text import blocks, filled_lines
 from packprep.errors import CorpusError
-from packprep.ragged import bounds_of, row_of
+from packprep.store.mapped import corpus_changed
 
 MAX_SAMPLES = 2**32
 
-_SEPARATOR = re.compile(r"\s*[,;\t]\s*|\s+")
-_WHOLE = re.compile(r"\+?([0-9]{1,15})(\.0{1,2})?")  # not 1.000, which may mean a thousand
-_HEADERS = (["length"], ["lengths"], ["length", "count"])
-_FORMS = "Give one whole number a line, or a table whose first line is length,count."
+_NUMBER = re.compile(r"\+?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[0-9]{1,3}\.[0-9]{3}")  # 2.000 may mean two, or two thousand
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int = 0  # 0 if the file has none
+    separator: str = ","
+    width: int = 1
+    columns: tuple[int, ...] = (0,)  # of the length, and of the count if there is one
 
 
 def read_npy(path: Path) -> np.ndarray:
@@ -34,7 +44,10 @@ def read_npy(path: Path) -> np.ndarray:
 
 
 def read_text(path: Path) -> np.ndarray:
-    _, table = _read_table(path)
+    header = _read_header(path)
+    parts = [np.empty((0, len(header.columns)), np.int64)]
+    parts += (_parse(path, header, *block) for block in _body(path, header) if block[1].strip())
+    table = np.concatenate(parts)
     if table.shape[1] == 1:
         return table[:, 0]
     if table[:, 1].sum(dtype=np.float64) >= MAX_SAMPLES:
@@ -43,45 +56,66 @@ def read_text(path: Path) -> np.ndarray:
 
 
 def line_of_sample(path: Path, sample: int) -> int:
-    headers, table = _read_table(path)
-    row = sample if table.shape[1] == 1 else row_of(bounds_of(table[:, 1]), sample)
-    return line_of_row(path, headers + row)
+    header = _read_header(path)
+    for block in _body(path, header):
+        for number, row in _rows(path, header, *block):
+            sample -= row[1] if len(row) == 2 else 1
+            if sample < 0:
+                return number
+    raise corpus_changed(path)
 
 
-def _read_table(path: Path) -> tuple[int, np.ndarray]:
-    """The number of header lines, and the numbers in one column or two."""
-    headers, width, parts = 0, 0, []
+def _read_header(path: Path) -> _Header:
+    """A table needs its header: without one, 1,024 could be a length, or a length and a count."""
+    number, line = next((line for block in blocks(path) for line in filled_lines(*block)), (0, ""))
+    separator = next((mark for mark in ",;\t" if mark in line), " " if " " in line.strip() else ",")
+    names = [name.lower().removesuffix("s") for name in _fields(line, separator)]
+    if names.count("length") == names.count("count") == 1:
+        return _Header(number, separator, len(names), (names.index("length"), names.index("count")))
+    if [name for name in names if name] == ["length"]:
+        return _Header(number, separator, len(names), (names.index("length"),))
+    return _Header()
+
+
+def _body(path: Path, header: _Header) -> Iterator[tuple[int, str]]:
     for first, block in blocks(path):
-        if not width and block.strip():
-            number, line = next(filled_lines(first, block))
-            names = [field.lower() for field in _fields(line)]
-            # Without its header, a table's 1,024 could as well be one length.
-            headers, width = (1, len(names)) if names in _HEADERS else (0, 1)
-            if headers:
-                first, block = number + 1, block.partition(line)[2][1:]
-        if block.strip():
-            parts.append(_parse(path, first, block, width))
-    return headers, np.concatenate(parts) if parts else np.empty((0, 1), np.int64)
+        skipped = max(header.line + 1 - first, 0)
+        yield first + skipped, "".join(block.split("\n", skipped)[skipped:])
 
 
-def _parse(path: Path, first: int, block: str, width: int) -> np.ndarray:
-    try:
-        table = np.loadtxt(io.StringIO(block), np.int64, comments=None, delimiter=",", ndmin=2)
-        if table.shape[1] == width and table.min() >= 0:
-            return table
-    except (ValueError, OverflowError):
-        pass
-    rows = []
+def _parse(path: Path, header: _Header, first: int, block: str) -> np.ndarray:
+    with suppress(ValueError, OverflowError):
+        text = io.StringIO(block)
+        table = np.loadtxt(text, np.int64, comments=None, delimiter=header.separator, ndmin=2)
+        if table.shape[1] == header.width and table.min() >= 0:
+            return table[:, header.columns]
+    rows = [row for _, row in _rows(path, header, first, block)]
+    return np.array(rows, np.int64).reshape(-1, len(header.columns))
+
+
+def _rows(path: Path, header: _Header, first: int, block: str) -> Iterator[tuple[int, list[int]]]:
     for number, line in filled_lines(first, block):
-        matches = [_WHOLE.fullmatch(field) for field in _fields(line)]
-        if len(matches) != width or not all(matches):
-            wanted = "a length" if width == 1 else "a length and a count"
+        fields = _fields(line, header.separator)
+        if not any(fields):
+            continue
+        if len(fields) != header.width or not all(_is_whole(fields[i]) for i in header.columns):
+            wanted = "a length" if len(header.columns) == 1 else "a length and a count"
             raise CorpusError(
-                f"{path}, line {number}: {line.strip()[:40]!r} is not {wanted}. {_FORMS}"
+                f"{path}, line {number}: {line.strip()[:40]!r} is not {wanted}. Give one whole "
+                "number a line, or a table whose first line is length,count."
             )
-        rows.append([int(match[1]) for match in matches if match])
-    return np.array(rows, np.int64)
+        yield number, [int(float(fields[i])) for i in header.columns]
 
 
-def _fields(line: str) -> list[str]:
-    return [field.strip('"') for field in _SEPARATOR.split(line.strip())]
+def _is_whole(field: str) -> bool:
+    if not _NUMBER.fullmatch(field) or _THOUSANDS.fullmatch(field):
+        return False
+    return float(field).is_integer() and float(field) < 2**53
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    try:
+        fields = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+    return [field.strip() for field in fields]
