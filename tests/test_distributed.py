@@ -1,4 +1,4 @@
-"""The reader in a real job: four processes over gloo, on loopback."""
+"""The reader in a real job: processes over gloo, on loopback."""
 
 import os
 import subprocess
@@ -17,22 +17,25 @@ from packprep import ConfigError, PackedReader, ParallelGroups, PlanConfig
 PLANS = {
     "dp2-cp2": {"dp": 2, "cp": 2},
     "cp2-tp2": {"cp": 2, "tp": 2},
+    "dp2-cp2-tp2": {"dp": 2, "cp": 2, "tp": 2},
     "dp8": {"dp": 8},
     "dp2": {"dp": 2},
 }
 
 
-def test_four_ranks():
+@pytest.mark.parametrize("size", [4, 8])
+def test_a_real_job(size):
     corpus = write_jsonl("data.jsonl", random_rows(60, 30))
     for name, layout in PLANS.items():
         packprep.make_plan(corpus, name, PlanConfig(seq_len=64, **layout))
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback}
     ranks = [
-        subprocess.Popen([sys.executable, __file__, str(r)], env=environment) for r in range(4)
+        subprocess.Popen([sys.executable, __file__, str(r), str(size)], env=environment)
+        for r in range(size)
     ]
     try:
-        assert [rank.wait(120) for rank in ranks] == [0] * 4
+        assert [rank.wait(120) for rank in ranks] == [0] * size
     finally:
         for rank in ranks:
             rank.kill()
@@ -52,10 +55,8 @@ def check_replay(reader, twin, dp_cp, cp_ranks):
         assert targets == step.loss_tokens
 
 
-def run_rank(rank):
-    store = dist.FileStore(str(Path("store").absolute()), 4)
-    timeout = timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=4, timeout=timeout)
+def four_ranks(rank):
+    dist.new_group([0, 3])  # CP neighbours now belong to unequal numbers of groups
     tp = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
     dp_cp = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
 
@@ -78,9 +79,26 @@ def run_rank(rank):
     for plan, arguments, message in refused:
         with pytest.raises(ConfigError, match=message):
             PackedReader(plan, **arguments)
-    dist.barrier()
-    dist.destroy_process_group()
+
+
+def eight_ranks(rank):
+    tp = [dist.new_group([first, first + 1]) for first in range(0, 8, 2)][rank // 2]
+    dp_cp = [dist.new_group(list(range(first, 8, 2))) for first in (0, 1)][rank % 2]
+    twin = PackedReader("dp2-cp2-tp2", dp_rank=rank // 4, cp_rank=rank // 2 % 2)
+    cp_ranks = [rank & ~2, rank | 2]
+    reader = PackedReader("dp2-cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, tp=tp))
+    check_replay(reader, twin, dp_cp, cp_ranks)
+    if rank % 2 == 0:  # with its CP group given, a reader waits for no other rank
+        groups = ParallelGroups(dp_cp=dp_cp, cp=reader[0][0].cp_group)
+        check_replay(PackedReader("dp2-cp2-tp2", groups=groups), twin, dp_cp, cp_ranks)
+    with pytest.raises(ConfigError, match="the CP group has the ranks"):
+        PackedReader("dp2-cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, cp=tp))
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]))
+    rank, size = map(int, sys.argv[1:])
+    store, timeout = dist.FileStore(str(Path("store").absolute()), size), timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    {4: four_ranks, 8: eight_ranks}[size](rank)
+    dist.barrier()
+    dist.destroy_process_group()

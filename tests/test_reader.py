@@ -4,6 +4,7 @@ import os
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from corpora import random_rows, write_arrow, write_jsonl
@@ -130,6 +131,15 @@ def test_a_job_that_has_not_joined_its_group_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ConfigError, match="init_process_group"):
         PackedReader(plan(random_rows(9, 16)))
+    with pytest.raises(ConfigError, match="this job has 4 ranks"):
+        PackedReader(plan(random_rows(9, 16), "wide", dp=8), dp_rank=3)
+
+
+def test_resuming_at_the_end_says_that_nothing_is_left(caplog):
+    reader = PackedReader(plan(random_rows(9, 16)))
+    reader.load_state_dict({**reader.state_dict(), "step": np.int64(len(reader))})
+    assert list(reader) == []
+    assert "this loop has no steps" in caplog.text
 
 
 def test_a_foreign_state_is_refused():

@@ -16,6 +16,7 @@ class ParallelGroups:
     """This process's groups. In `dp_cp`, the ranks of a CP group are neighbours."""
 
     dp_cp: ProcessGroup | None = None
+    cp: ProcessGroup | None = None  # without it, the reader may have to create the CP groups
     tp: ProcessGroup | None = None
     pp: ProcessGroup | None = None
 
@@ -30,17 +31,17 @@ def rank_from_numbers(
         if not 0 <= operator.index(rank) < planned:
             raise _mismatch(config, f"{axis}_rank is {rank}")
     # TP and PP may repeat the plan's ranks, but no job can cover them with a part left over.
-    if _distributed() and dist.get_world_size() % config.ranks:
-        raise _mismatch(config, f"this job has {dist.get_world_size()} ranks")
+    if (job := _job_size()) and job % config.ranks:
+        raise _mismatch(config, f"this job has {job} ranks")
     return int(dp_rank * config.cp + cp_rank)
 
 
 def rank_from_groups(config: PlanConfig, groups: ParallelGroups) -> tuple[int, ProcessGroup | None]:
     """This process's rank in the plan, and its CP group if it has one."""
     if not _distributed():
-        if os.environ.get("WORLD_SIZE", "1") != "1":
+        if _job_size() not in (None, 1):
             raise ConfigError(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but torch.distributed is not "
+                f"WORLD_SIZE is {_job_size()}, but torch.distributed is not "
                 "initialized, so every process would read the same samples. Call "
                 "init_process_group first, or pass dp_rank=."
             )
@@ -61,18 +62,34 @@ def rank_from_groups(config: PlanConfig, groups: ParallelGroups) -> tuple[int, P
     if tp > 1 and not groups.dp_cp:
         raise ConfigError("With a TP group, the whole job is not the DP and CP group. Pass dp_cp=.")
     rank = dist.get_rank(groups.dp_cp)
-    return rank, _cp_group(config, groups.dp_cp or dist.group.WORLD, rank)
+    return rank, _cp_group(config, groups, rank)
 
 
-def _cp_group(config: PlanConfig, dp_cp: ProcessGroup | None, rank: int) -> ProcessGroup | None:
+def _cp_group(config: PlanConfig, groups: ParallelGroups, rank: int) -> ProcessGroup | None:
+    dp_cp = groups.dp_cp or dist.group.WORLD
+    ranks, first = dist.get_process_group_ranks(dp_cp), rank - rank % config.cp
+    own = ranks[first : first + config.cp]
+    if groups.cp and (given := dist.get_process_group_ranks(groups.cp)) != own:
+        raise _mismatch(config, f"the CP group has the ranks {given} instead of {own}")
     if config.cp == 1:
         return None
-    if config.dp == 1:
-        return dp_cp
-    first = rank - rank % config.cp
-    members = dist.get_process_group_ranks(dp_cp)[first : first + config.cp]
-    # Only the members take part, so ranks outside `dp_cp` need not open a reader.
-    return dist.new_group(members, use_local_synchronization=True)
+    if groups.cp or config.dp == 1:
+        return groups.cp or dp_cp
+    # Every rank of the job creates every group, in one order. Creating a group among its members
+    # alone hangs when they do not belong to equally many groups already.
+    every = [ranks[start : start + config.cp] for start in range(0, len(ranks), config.cp)]
+    if len(ranks) < dist.get_world_size():
+        every = [own] * dist.get_world_size()
+        dist.all_gather_object(every, own)
+    created = {members: dist.new_group(members) for members in sorted(set(map(tuple, every)))}
+    return created[tuple(own)]
+
+
+def _job_size() -> int | None:
+    if _distributed():
+        return dist.get_world_size()
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() else None
 
 
 def _distributed() -> bool:

@@ -1,5 +1,6 @@
 """Replay a plan on one rank."""
 
+import logging
 import operator
 import os
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,8 @@ from packprep.store.discovery import Paths
 from packprep.store.plan import Pack, Plan
 
 STATE_VERSION = 1
+
+_log = logging.getLogger("packprep")
 
 
 class PackedReader:
@@ -89,6 +92,10 @@ class PackedReader:
         """Go on from the saved position. After a loop that ran to the end, start again."""
         if self._exhausted:
             self._next, self._exhausted = 0, False
+        elif self._next == len(self):
+            _log.warning(
+                f"{self._plan.folder}: the reader is at the end, so this loop has no steps."
+            )
         while self._next < len(self):
             step = self[self._next]
             self._next += 1
@@ -121,12 +128,12 @@ class PackedReader:
                 "run began with."
             )
         step = state["step"]
-        if isinstance(step, bool) or not isinstance(step, int) or not 0 <= step <= len(self):
+        if not isinstance(step, int | np.integer) or not 0 <= step <= len(self):
             raise PlanError(
                 f"The saved state is at step {step!r}, outside the plan's {len(self):,} steps. "
                 "Pass what state_dict() returned, unchanged."
             )
-        self._next, self._exhausted = step, False
+        self._next, self._exhausted = int(step), False
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_cp_group": None}  # a group belongs to its process
