@@ -39,6 +39,8 @@ class _Commands(click.Group):
             raise
         except OSError as error:
             raise click.ClickException(f"{error}. Check the path and its permissions.") from None
+        except UnicodeEncodeError as error:  # Arrow takes only paths that are UTF-8
+            raise click.ClickException(f"{error.object!a}: not valid UTF-8. Rename it.") from None
         except MemoryError:
             raise click.ClickException(
                 "Out of memory. Use a larger machine, fewer --workers or a smaller corpus."

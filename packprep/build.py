@@ -49,7 +49,7 @@ def make_plan(
 def build_plan(
     given: "Paths | Dataset", folder: Path, config: PlanConfig, workers: int | None, force: bool
 ) -> tuple[Manifest, Schedule]:
-    folder, workers = folder.expanduser(), worker_count(workers)
+    folder, workers = Path(os.path.expanduser(folder)), worker_count(workers)
     inputs = find_inputs(given, config)
     try:
         with working_in(folder, force) as work:
@@ -62,7 +62,7 @@ def build_plan(
                 raise corpus.fault(error) from None
             manifest = _write(corpus, schedule, config, work, workers)
             corpus.check_unchanged()
-            commit(folder, manifest)
+            commit(work, manifest)
     except OSError as error:
         raise PlanError(
             f"{folder}: the plan was not made: {error}. Check the path, its permissions and the "

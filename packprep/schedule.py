@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from packprep.errors import RowError
 from packprep.ragged import bounds_of, ranges
+
+MAX_SAMPLE = 2**40  # tokens
 
 _PER_PACK = ("step", "micro_batch", "rank", "cp_size")
 _PER_PIECE = ("sample_ids", "sample_offsets", "lengths", "padded_lengths")
@@ -36,6 +39,13 @@ class Schedule:
     @property
     def steps(self) -> int:
         return int(self.step[-1] - self.step[0]) + 1
+
+
+def check_range(lengths: np.ndarray) -> None:
+    if lengths.min(initial=0) < 0 or int(lengths.max(initial=0)) > MAX_SAMPLE:
+        row = np.argmax((lengths < 0) | (lengths > MAX_SAMPLE))
+        problem = "negative" if lengths[row] < 0 else f"over the limit of {MAX_SAMPLE:,}"
+        raise RowError(row, f"the length {lengths[row]} is {problem}. Correct it.")
 
 
 def step_bounds(schedule: Schedule) -> np.ndarray:

@@ -42,6 +42,7 @@ def refused(cli):
         ('{"input_ids": [NaN]}', "the token id nan"),
         ('{"input_ids": [2147483648]}', "the token id 2147483648"),
         ('{"input_ids": [' + "9" * 400 + "]}", "far too large"),
+        ('{"input_ids": [1, 2], "seq_lengths": [1, 1]}', "it has seq_lengths"),
         ('{"input_ids": [1], "labels": [1]}', "it has labels, and the file's first row does not"),
         (
             f'{{"input_ids": {[1] * 33}}}',
@@ -68,6 +69,7 @@ def test_a_bad_line(line, message, block, refused, monkeypatch):
         ("completion_mask", [1.0, 1, 1], [1, 0.5, 1], "completion_mask value 0.5 at position 1"),
         ("attention_mask", [1, 1, 0], [1, 1, 2], "attention_mask value 2"),
         ("attention_mask", [1, 1, 0], [1, 0, 1], "zeros between its ones"),
+        ("position_ids", [0, 1, 2], [0, 1, 0], "already a pack"),
         ("labels", [4, 5, 6], [5, 6, -100], "already shifted"),
         ("labels", [4, 5, 6], [-1, 5, 6], "the label -1 at position 0"),
     ],
@@ -156,6 +158,7 @@ def test_bad_lengths_as_text(content, message, refused):
     "array, message",
     [
         ([3, -1], "row 1 (counted from 0): the length -1 is negative"),
+        ([2**63 - 1], "over the limit"),
         ([1.5], "float64"),
         ([[1]], "shape (1, 1)"),
         ([{}], "not a readable .npy"),
@@ -178,6 +181,14 @@ def test_bad_paths(refused):
     assert "Leave --lengths out" in refused("data.jsonl --lengths")
     assert "the corpus is empty" in refused("data.jsonl")
     assert "splits train, test" in refused("splits")
+    assert "path is empty" in refused("''")
+    assert "no such file" in refused("~no-such-user/data.jsonl")
+    os.remove("splits/train/data-00000-of-00001.arrow")
+    assert "data-00000-of-00001.arrow: no such file" in refused("splits/train")
+    Path("empty/dataset_info.json").write_text('{"splits": {"train": {}, "test": {}}}')
+    assert "splits train, test" in refused("empty")
+    Path("bad.npy").write_bytes(b"\x93NUMPY\1\0\4\0{((\n")
+    assert "not a readable .npy" in refused("bad.npy --lengths")
 
 
 @pytest.mark.parametrize("name", ["data.jsonl", "data.parquet", "compressed.arrow"])

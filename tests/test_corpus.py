@@ -68,7 +68,32 @@ def test_a_saved_dataset_is_read_without_its_caches():
     datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
     datasets.load_from_disk("saved/train").map(lambda row: {"input_ids": [1]})
     assert list(Path("saved/train").glob("cache-*.arrow"))
-    assert planned("saved") == numbered(ROWS)
+    for corpus in "saved", "saved/*", "saved/**", "saved/train/*.arrow":
+        assert planned(corpus) == numbered(ROWS)
+
+
+def test_links_and_scratch_folders_repeat_no_sample(caplog):
+    for folder in "data/v1", "data/_temporary":
+        Path(folder).mkdir(parents=True)
+        write_jsonl(f"{folder}/a.jsonl", ROWS)
+    Path("data/latest").symlink_to("v1")
+    Path("data/loop").symlink_to(".")
+    assert planned("data") == numbered(ROWS)
+    assert caplog.text.count("is left out") == 3
+    assert planned(["data", "data/v1/a.jsonl"]) == numbered(ROWS * 2)
+    assert "data/v1/a.jsonl is given more than once" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "file.arrow"])
+def test_a_prefixed_column_takes_its_own_masks(name):
+    row = {"input_ids": [1, 2, 0], "attention_mask": [1, 0, 0], "position_ids": [0, 0, 0]}
+    row |= {"a_input_ids": [5, 6, 0], "a_attention_mask": [1, 1, 0], "b_input_ids": [7, 8, 9]}
+    path = WRITERS[name](name, [{**row, "other": [3, 4, 5]}])
+    assert planned(path) == {0: [1]}
+    assert planned(path, column="a_input_ids") == {0: [5, 6]}
+    assert planned(path, column="b_input_ids") == {0: [7, 8, 9]}
+    with pytest.raises(CorpusError, match="may belong to 'input_ids' or to 'other'"):
+        planned(path, column="other")
 
 
 def test_a_dataset_is_read_as_its_user_sees_it():

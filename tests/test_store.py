@@ -112,6 +112,20 @@ def test_a_failed_run_keeps_the_old_plan(fault, cli, monkeypatch):
     assert contents("plan") == old
 
 
+def test_force_replaces_a_plan_whose_manifest_is_damaged(cli):
+    cli(PLAN)
+    Path("plan/manifest.json").write_text("{")
+    assert "--force" in cli(PLAN, 1).stderr
+    cli(PLAN + " --force")
+    cli("verify plan")
+
+
+def test_a_failed_run_removes_only_the_folders_that_it_made(cli):
+    Path("mine").mkdir()
+    cli("plan data.jsonl -o new/../mine --seq-len 2", 1)
+    assert sorted(os.listdir()) == ["data.jsonl", "mine"]
+
+
 def test_the_remains_of_a_killed_run_are_cleared(cli):
     for name in f"{folder.WORK}/tokens-0.arrow", f"packs/{'0' * 16}-00000.arrow":
         Path("plan", name).parent.mkdir(parents=True)

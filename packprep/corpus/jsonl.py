@@ -11,7 +11,7 @@ import pyarrow.json
 from packprep.corpus.text import blocks, filled_lines
 from packprep.errors import CorpusError, RowError
 from packprep.store.arrow_files import by_role, raw_rows
-from packprep.store.samples import OPTIONAL, TOKENS, RawRows, choose_columns
+from packprep.store.samples import OPTIONAL, PACKED, TOKENS, RawRows, choose_columns, mask_prefix
 
 
 def read_jsonl(path: Path, column: str | None) -> Iterator[RawRows]:
@@ -29,17 +29,19 @@ def _batches(path: Path, column: str | None) -> Iterator[pa.RecordBatch]:
         if not names:
             present = [key for key, value in first.items() if value is not None]
             names = choose_columns(present, column, f"{path}, line {lines[0][0]}")
-        # A mask that only later rows have must not go unseen.
-        absent = [role for role in OPTIONAL if role not in names and role != names[TOKENS]]
+            # A column that matters must not go unseen because only later rows have it.
+            prefix = mask_prefix(names[TOKENS])
+            absent = [*(prefix + role for role in OPTIONAL if role not in names), *PACKED]
+            absent = [key for key in absent if key not in present]
         keys = [*names.values(), *absent]
         batch = _parse_fast(block[1], len(lines), {key: _guess(first.get(key)) for key in keys})
         if batch is None:
             batch = _parse_slowly(path, lines, keys)
-        for role in absent:
-            if batch[role].null_count < len(batch):
+        for key in absent:
+            if batch[key].null_count < len(batch):
                 raise RowError(
-                    done + batch[role].is_valid().to_numpy(zero_copy_only=False).argmax(),
-                    f"it has {role}, and the file's first row does not. Give every row of the "
+                    done + batch[key].is_valid().to_numpy(zero_copy_only=False).argmax(),
+                    f"it has {key}, and the file's first row does not. Give every row of the "
                     "file a value, or keep the two kinds of row in separate files.",
                 )
         yield by_role(batch, names)

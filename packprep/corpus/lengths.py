@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from packprep.store.mapped import corpus_changed
 MAX_SAMPLES = 2**32
 
 _NUMBER = re.compile(r"\+?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
+_NOT_PLAIN = re.compile(r"[^0-9,;\t\n ]")
 _THOUSANDS = re.compile(r"[0-9]{1,3}\.[0-9]{3}")  # 2.000 may mean two, or two thousand
 
 
@@ -31,7 +33,7 @@ class _Header:
 def read_npy(path: Path) -> np.ndarray:
     try:
         lengths = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError, SyntaxError, TypeError, OverflowError) as error:
+    except (ValueError, EOFError, SyntaxError, TypeError, OverflowError, TokenError) as error:
         raise CorpusError(
             f"{path}: not a readable .npy file of integers ({error}). Save it with numpy.save."
         ) from None
@@ -84,11 +86,12 @@ def _body(path: Path, header: _Header) -> Iterator[tuple[int, str]]:
 
 
 def _parse(path: Path, header: _Header, first: int, block: str) -> np.ndarray:
-    with suppress(ValueError, OverflowError):
-        text = io.StringIO(block)
-        table = np.loadtxt(text, np.int64, comments=None, delimiter=header.separator, ndmin=2)
-        if table.shape[1] == header.width and table.min() >= 0:
-            return table[:, header.columns]
+    if not _NOT_PLAIN.search(block):  # numpy before 2.3 would read 1.5 as 1
+        with suppress(ValueError, OverflowError):
+            text = io.StringIO(block)
+            table = np.loadtxt(text, np.int64, comments=None, delimiter=header.separator, ndmin=2)
+            if table.shape[1] == header.width and table.min() >= 0:
+                return table[:, header.columns]
     rows = [row for _, row in _rows(path, header, first, block)]
     return np.array(rows, np.int64).reshape(-1, len(header.columns))
 

@@ -22,6 +22,7 @@ from packprep.corpus.parquet import read_parquet
 from packprep.corpus.text import line_of_row
 from packprep.errors import ConfigError, CorpusError, RowError
 from packprep.ragged import bounds_of, row_of
+from packprep.schedule import check_range
 from packprep.store.arrow_files import map_arrow, read_arrow
 from packprep.store.discovery import find_files
 from packprep.store.indexed import MAPPERS, open_mapped, probe
@@ -170,9 +171,7 @@ def scan(
 
 def _scan_lengths(given: Input) -> Scanned:
     lengths = np.ascontiguousarray(LENGTH_READERS[given.format](given.origin))
-    if lengths.min(initial=0) < 0:
-        row = int(np.argmax(lengths < 0))
-        raise RowError(row, f"the length {lengths[row]} is negative. Correct it.")
+    check_range(lengths)
     tally = Counter(
         targets=int(lengths.sum() - np.count_nonzero(lengths)),
         samples_without_targets=int(np.count_nonzero(lengths == 1)),

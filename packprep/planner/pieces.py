@@ -7,6 +7,7 @@ import numpy as np
 from packprep.config import PlanConfig
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import ranges
+from packprep.schedule import check_range
 
 MAX_PIECES = 2**32
 
@@ -83,9 +84,7 @@ def checked_lengths(lengths: object) -> np.ndarray:
         )
     if array.dtype != np.int32:
         array = array.astype(np.int64, copy=False)
-    if array.min(initial=0) < 0:
-        row = np.argmax(array < 0)
-        raise RowError(row, f"its length, {array[row]}, is negative. Correct it.")
+    check_range(array)
     if not array.any():
         raise CorpusError("No sample has any tokens, so there is nothing to plan.")
     return array

@@ -13,6 +13,7 @@ from packprep.store.samples import TOKENS, RawRows, choose_columns
 
 SCAN_TOKENS = 2**21  # at a time
 
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -46,7 +47,7 @@ def select_columns(schema: pa.Schema, column: str | None, place: str) -> dict[st
     names = choose_columns(schema.names, column, place)
     for role, name in names.items():
         kind = schema.field(name).type
-        is_list = pa.types.is_nested(kind) and hasattr(kind, "value_type")
+        is_list = isinstance(kind, _LISTS)
         if not is_list or not (_is_number(kind.value_type) or pa.types.is_null(kind.value_type)):
             remedy = "Name the token ids with --column" if role == TOKENS else "Remove or rename it"
             raise CorpusError(

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from packprep.errors import CorpusError
@@ -26,7 +27,8 @@ FORMATS = {
 }
 LENGTH_FORMATS = {".npy": "npy", ".txt": "text", ".csv": "text", ".tsv": "text"}
 
-_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_INFO = "dataset_info.json"
+_METADATA = {_INFO, "dataset_infos.json", "dataset_dict.json", "state.json"}
 _log = logging.getLogger("packprep")
 
 
@@ -43,21 +45,30 @@ def find_files(paths: Paths, lengths: bool = False) -> list[tuple[Path, str]]:
                 "A corpus is a path, a list of paths or one datasets.Dataset, "
                 f"not {type(item).__name__}."
             )
-        found = list(_expand(Path(item).expanduser(), formats))
+        if item == "":
+            raise CorpusError("A corpus path is empty. Pass . for the current folder.")
+        found = list(_expand(Path(os.path.expanduser(item)), formats))
         if not found:
             raise CorpusError(f"{item}: no corpus files here. {_known(formats)}")
         files += found
     if not files:
         raise CorpusError("No corpus was given. Pass at least one file or folder.")
+    files = _not_tokens(files) if lengths else list(_pair_up(files))
+    seen: set[object] = set()
+    for file in files:
+        if not file.is_file():  # a broken link, or listed by a saved dataset
+            raise CorpusError(f"{file}: no such file. Restore it.")
+        if not _is_new(file, seen):
+            _log.warning(f"{file} is given more than once, so its samples are repeated.")
     if lengths:
-        return [(file, formats.get(file.suffix.lower(), "text")) for file in _not_tokens(files)]
-    return [(file, _format(file)) for file in _pair_up(files)]
+        return [(file, formats.get(file.suffix.lower(), "text")) for file in files]
+    return [(file, _format(file)) for file in files]
 
 
 def _expand(path: Path, formats: dict[str, str]) -> Iterator[Path]:
     index = Path(f"{path}.idx")
     if path.is_dir():
-        yield from _walk(path, formats)
+        yield from _walk(path, formats, {_identity(path)})
     elif path.is_file():
         yield path
     elif path.exists():
@@ -65,43 +76,77 @@ def _expand(path: Path, formats: dict[str, str]) -> Iterator[Path]:
     elif index.is_file():  # Megatron names a pair by its prefix
         yield index
     elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
-        # `**` matches a folder and its files too.
-        walked = (file for match in matches for file in _visit(match, formats))
-        yield from dict.fromkeys(walked)
+        seen: set[object] = set()
+        folders = {match for match in matches if match.is_dir()}
+        for match in matches:
+            if folders.isdisjoint(match.parents):  # `**` matches a folder and its content too
+                yield from _visit(match, formats, seen)
     else:
         raise CorpusError(
             f"{path}: no such file or folder, and no match as a glob. Check the path."
         )
 
 
-def _walk(folder: Path, formats: dict[str, str]) -> Iterator[Path]:
+def _walk(folder: Path, formats: dict[str, str], seen: set[object]) -> Iterator[Path]:
     if (folder / "dataset_dict.json").is_file():
         splits = _listed(folder / "dataset_dict.json", "splits")
-        if len(splits) != 1:
-            raise CorpusError(
-                f"{folder}: it holds the splits {', '.join(splits)}. Pass the folder of the one "
-                f"to train on, such as {folder / next(iter(splits), 'train')}."
-            )
-        yield from _walk(folder / splits[0], formats)
-    elif (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        _check_one_split(folder, splits, "the folder")
+        yield from _walk(folder / splits[0], formats, seen)
+    elif (folder / "state.json").is_file() and (folder / _INFO).is_file():
         yield from (folder / name for name in _listed(folder / "state.json", "_data_files"))
     else:
+        if (folder / _INFO).is_file():  # the cache of load_dataset
+            splits = []
+            with suppress(ValueError, LookupError, TypeError):
+                splits = list(json.loads((folder / _INFO).read_bytes())["splits"])
+            _check_one_split(folder, splits or ["train"], "the files")
         for entry in sorted(folder.iterdir()):
-            yield from _visit(entry, formats)
+            yield from _visit(entry, formats, seen)
 
 
-def _visit(entry: Path, formats: dict[str, str]) -> Iterator[Path]:
+def _visit(entry: Path, formats: dict[str, str], seen: set[object]) -> Iterator[Path]:
     """What an entry that the user did not name adds to the corpus."""
-    name = entry.name
+    name, is_folder = entry.name, entry.is_dir()
+    is_data = is_folder or entry.suffix.lower() in formats
     if name.startswith(".") or name in _METADATA or entry.suffix.lower() == ".md":
         return
-    if entry.is_dir():
-        if not ((entry / "manifest.json").is_file() and (entry / "packs").is_dir()):
-            yield from _walk(entry, formats)
-    elif entry.suffix.lower() in formats:
+    if (entry / "manifest.json").is_file() and (entry / "packs").is_dir():
+        return
+    if not is_data:
+        if not name.startswith("_"):
+            _leave_out(entry, f"its format is not known. {_known(formats)}")
+    elif is_folder and name.startswith("_"):
+        _leave_out(entry, "a folder whose name starts with _ holds a tool's own files.")
+    elif name.startswith("cache-") and entry.with_name(_INFO).is_file():
+        _leave_out(entry, "it is a cache of the dataset beside it.")
+    elif not _is_new(entry, seen):
+        _leave_out(entry, "through a link, it is already part of it.")
+    elif is_folder:
+        yield from _walk(entry, formats, seen)
+    else:
         yield entry
-    elif not name.startswith("_"):
-        _log.warning(f"{entry} is left out of the corpus. {_known(formats)}")
+
+
+def _leave_out(entry: Path, reason: str) -> None:
+    _log.warning(f"{entry} is left out of the corpus: {reason}")
+
+
+def _identity(path: Path) -> object:
+    stat = path.stat() if path.exists() else path.lstat()
+    return (stat.st_dev, stat.st_ino) if stat.st_ino else path.resolve()
+
+
+def _is_new(path: Path, seen: set[object]) -> bool:
+    before = len(seen)
+    seen.add(_identity(path))
+    return len(seen) > before
+
+
+def _check_one_split(folder: Path, splits: list[str], what: str) -> None:
+    if len(splits) != 1:
+        raise CorpusError(
+            f"{folder}: it holds the splits {', '.join(splits)}. Pass {what} of one of them."
+        )
 
 
 def _listed(path: Path, key: str) -> list[str]:

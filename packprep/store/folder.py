@@ -16,6 +16,7 @@ WORK = ".packprep-work"
 @contextmanager
 def working_in(folder: Path, force: bool) -> Iterator[Path]:
     """Claim the folder, and give a place in it for files that are not part of a plan yet."""
+    folder = Path(os.path.realpath(folder))
     _check_free(folder, force)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -33,9 +34,9 @@ def working_in(folder: Path, force: bool) -> Iterator[Path]:
                     path.rmdir()
 
 
-def commit(folder: Path, manifest: Manifest) -> None:
+def commit(work: Path, manifest: Manifest) -> None:
     """Move the synced shards into place, then the manifest, and then delete the old shards."""
-    work, packs = folder / WORK, folder / PACKS
+    folder, packs = work.parent, work.parent / PACKS
     with open(work / MANIFEST, "w", encoding="utf-8") as file:
         file.write(manifest.to_text())
         file.flush()
@@ -57,14 +58,15 @@ def _check_free(folder: Path, force: bool) -> None:
         return
     if not folder.is_dir():
         raise PlanError(f"{folder}: a file is in the way. Choose a new or empty folder.")
-    if is_manifest(folder / MANIFEST):
+    names = os.listdir(folder / PACKS) if (folder / PACKS).is_dir() else None
+    only_shards = names is not None and all(map(SHARD_NAME.fullmatch, names))
+    has_damaged_manifest = names and only_shards and (folder / MANIFEST).is_file()
+    if has_damaged_manifest or is_manifest(folder / MANIFEST):
         if not force:
             raise PlanError(f"{folder}: a plan is already here. Pass --force to replace it.")
         return
     for entry in sorted(folder.iterdir()):
-        only_shards = entry.name == PACKS and entry.is_dir()
-        only_shards = only_shards and all(map(SHARD_NAME.fullmatch, os.listdir(entry)))
-        if entry.name != WORK and not only_shards:
+        if entry.name != WORK and not (entry.name == PACKS and only_shards):
             raise PlanError(
                 f"{folder}: it holds {entry.name} and is not a plan, so not even --force writes "
                 "here. Choose a new or empty folder."

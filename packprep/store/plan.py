@@ -85,8 +85,8 @@ class Plan:
     """A plan on disk. One shard is mapped at a time, and no file is held open."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser().absolute()
-        self.manifest = read_manifest(Path(folder).expanduser())
+        given = Path(os.path.expanduser(folder))
+        self.folder, self.manifest = given.absolute(), read_manifest(given)
         packs = self.folder / PACKS
         present = set(os.listdir(packs)) if packs.is_dir() else set()
         names = {shard.name for shard in self.manifest.shards}

@@ -12,8 +12,8 @@ from packprep.ragged import bounds_of, row_of, row_sums
 IGNORE = -100
 TOKENS = "input_ids"
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-OPTIONAL = ("labels", *MASKS, "attention_mask")
-_PACKED = ("seq_lengths", "seq_start_id", "cu_seqlens")
+OPTIONAL = ("labels", *MASKS, "attention_mask", "position_ids")
+PACKED = ("seq_lengths", "seq_start_id", "cu_seqlens")
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,27 @@ def choose_columns(names: Sequence[str], column: str | None, place: str) -> dict
             f"{place}: no column {wanted} (it has {', '.join(map(repr, names[:12])) or 'none'}). "
             "Name the column of token ids with --column, or tokenize the corpus first."
         )
-    if packed := next(filter(None, map(find, _PACKED)), None):
+    if packed := next(filter(None, map(find, PACKED)), None):
         raise CorpusError(
             f"{place}: its column {packed!r} shows that each row is already a pack, whose samples "
             "would attend to each other. Pass the corpus with one sample in each row."
         )
-    others = {role: find(role) for role in OPTIONAL}
+    # Beside another `input_ids`, plain masks are that column's: chosen_input_ids has its own.
+    prefix, rival = mask_prefix(tokens), find(TOKENS) not in (None, tokens)
+    if (
+        rival
+        and not prefix
+        and (plain := next(filter(None, map(find, OPTIONAL)), tokens)) != tokens
+    ):
+        raise CorpusError(
+            f"{place}: {plain!r} may belong to 'input_ids' or to {tokens!r}. Remove one of them."
+        )
+    others = {role: find(prefix + role) or (None if rival else find(role)) for role in OPTIONAL}
     return {TOKENS: tokens} | {role: n for role, n in others.items() if n and n != tokens}
+
+
+def mask_prefix(tokens: str) -> str:
+    return tokens[: -len(TOKENS)] if tokens.lower().endswith(TOKENS) else ""
 
 
 def clean(raw: RawRows, append_eos: int | None) -> Samples:
@@ -72,6 +86,8 @@ def clean(raw: RawRows, append_eos: int | None) -> Samples:
     columns, bounds = raw.columns, raw.bounds
     if "attention_mask" in columns:
         columns, bounds = _strip_padding(columns, bounds)
+    if "position_ids" in columns:
+        _check_positions(columns["position_ids"], bounds)
     tokens = _token_ids(columns[TOKENS], bounds)
     masks = [_flags(columns[name], name, bounds) for name in MASKS if name in columns]
     if "labels" in columns:
@@ -107,6 +123,18 @@ def _strip_padding(
             "tokens, or mark them in loss_mask instead.",
         )
     return {name: flat[real] for name, flat in columns.items()}, bounds_of(row_sums(real, bounds))
+
+
+def _check_positions(positions: np.ndarray, bounds: np.ndarray) -> None:
+    restarts = np.zeros(len(positions) + 1, bool)
+    restarts[1:-1] = positions[1:] <= positions[:-1]
+    restarts[bounds] = False
+    if restarts.any():
+        raise RowError(
+            row_of(bounds, restarts.argmax()),
+            "position_ids start again inside it, so it is already a pack, whose samples would "
+            "attend to each other. Pass the corpus with one sample in each row.",
+        )
 
 
 def _token_ids(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
