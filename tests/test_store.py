@@ -10,6 +10,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import xxhash
 from corpora import (
     RANDOM_ACCESS,
     WRITERS,
@@ -266,3 +267,20 @@ def test_plans_and_states_of_format_1_still_open(name, cli):
     cli(["verify", str(stored / name), *(["--corpus", str(corpus)] if corpus else [])])
     cli(["inspect", str(stored / "lengths")])
     cli(["verify", str(stored / "lengths")])
+
+
+def test_row_checksums_are_as_the_format_page_defines_them(cli):
+    def digest(values, kind, seed):
+        return xxhash.xxh3_64_intdigest(np.array(values, kind).tobytes(), seed)
+
+    cli(PLAN + " --dp 2 --cp 2")
+    plan_id = int(json.loads(Path("plan/manifest.json").read_text())["plan_id"], 16)
+    for row in read_table("plan").to_pylist():
+        layout = [row["step"], row["micro_batch"], row["rank"], row["cp_size"]]
+        layout += [len(row["sample_ids"]), row["max_seqlen"], row["loss_tokens"], 0]
+        sizes = np.diff(row["cu_seqlens"]), np.diff(row["cu_seqlens_padded"])
+        for piece in zip(row["sample_ids"], row["sample_offsets"], *sizes, strict=True):
+            layout += piece
+        masks = digest(row["loss_mask"], "u1", digest(row["last_labels"], "<i4", 0))
+        halves = digest(layout, "<i8", plan_id), digest(row["input_ids"], "<u2", masks)
+        assert divmod(row["checksum"] % 2**64, 2**32) == tuple(half % 2**32 for half in halves)
