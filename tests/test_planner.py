@@ -85,6 +85,8 @@ def test_a_limit_out_of_reach_warns(caplog):
     assert not caplog.text
     make_schedule(lengths, PlanConfig(seq_len=8192, dp=2, max_drift=0.01))
     assert "above --max-drift 0.01" in caplog.text
+    make_schedule(lengths, PlanConfig(seq_len=8192, dp=2, max_drift=5e-324))
+    assert len(caplog.messages) == 2
 
 
 def test_packs_get_enough_attention_to_hide_the_cp_exchange():

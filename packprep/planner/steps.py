@@ -103,7 +103,8 @@ def _limit(pieces_by_length: np.ndarray, steps: int, config: PlanConfig) -> Limi
     # The worst of many steps grows about as the logarithm of their number.
     worst = mean + (worst - mean) * steps.bit_length() / tried.bit_length()
     # A step that is a large part of what it was drawn from strays less.
-    factor = config.max_drift * math.sqrt((1 - 1 / steps) / (1 - 1 / tried))
+    factor = math.sqrt((1 - 1 / steps) / (1 - 1 / tried))
+    factor *= max(config.max_drift, 1e-9)  # errors are divided by the limit
     return Limit(_MARGIN * factor * (mean + 1), _WORST * factor * (worst + 1))
 
 
