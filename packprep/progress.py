@@ -7,13 +7,11 @@ from threading import Lock
 
 from tqdm import tqdm
 
-Advance = Callable[[int], None]
-
 DELAY = 1.0  # seconds
 
 
 @contextmanager
-def progress(label: str, unit: str, total: int | None = None) -> Iterator[Advance]:
+def progress(label: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Give a function that any thread can call with the amount that it has just done."""
     lock = Lock()
     with tqdm(

@@ -24,7 +24,7 @@ from packprep.errors import ConfigError, CorpusError, RowError
 from packprep.ragged import bounds_of, row_of
 from packprep.schedule import check_range
 from packprep.store.arrow_files import map_arrow, read_arrow
-from packprep.store.discovery import find_files
+from packprep.store.discovery import find_files, parts_of
 from packprep.store.indexed import MAPPERS, open_mapped, probe
 from packprep.store.manifest import Source
 from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed
@@ -62,9 +62,7 @@ class Input:
 
     def stamp(self) -> list[tuple[int, int]]:
         """Something that changes when the file is written to."""
-        paths = [] if self.format == "dataset" else [self.origin]
-        if self.format == "megatron":
-            paths.append(self.origin.with_suffix(".bin"))
+        paths = () if self.format == "dataset" else parts_of(self.origin, self.format)
         return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
@@ -206,7 +204,7 @@ def _scan_tokens(
             eos_appended=samples.eos_appended,
         )
         report(len(samples.tokens))
-    if config.index_only and not in_place:
+    if config.index_only and not in_place:  # only now, as a bad row may have been the cause
         raise _no_random_access(given)
     joined = np.concatenate(lengths)
     digest = xxhash.xxh3_128(joined.data)

@@ -65,11 +65,9 @@ def raw_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[RawRows]:
     """Flatten batches whose columns are named by role. An error's row counts from the first."""
     first = 0
     for batch in batches:
-        try:
-            _check_rows(batch)
-        except RowError as error:
-            raise RowError(first + error.row, error.problem) from None
-        bounds = bounds_of(_row_lengths(batch[TOKENS]))
+        lengths = _row_lengths(batch[TOKENS])
+        _check_rows(batch, lengths, first)
+        bounds = bounds_of(lengths)
         for start, stop in runs(bounds, SCAN_TOKENS):
             own, columns = bounds[start : stop + 1] - bounds[start], {}
             for role in batch.schema.names:
@@ -83,18 +81,18 @@ def raw_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[RawRows]:
         first += len(batch)
 
 
-def _check_rows(batch: pa.RecordBatch) -> None:
+def _check_rows(batch: pa.RecordBatch, wanted: np.ndarray, first: int) -> None:
     for role, rows in zip(batch.schema.names, batch.columns, strict=True):
         if rows.null_count:
             raise RowError(
-                rows.is_null().to_numpy(zero_copy_only=False).argmax(),
+                first + rows.is_null().to_numpy(zero_copy_only=False).argmax(),
                 f"{role} is missing or null. Give every row of the file one, or remove the row.",
             )
-        lengths, wanted = _row_lengths(rows), _row_lengths(batch[TOKENS])
+        lengths = _row_lengths(rows)
         if (lengths != wanted).any():
             row = (lengths != wanted).argmax()
             raise RowError(
-                row,
+                first + row,
                 f"{role} has {lengths[row]:,} values for {wanted[row]:,} tokens. "
                 "Give it one value per token.",
             )

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from packprep.errors import CorpusError
+from packprep.store.manifest import MANIFEST, PACKS
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -65,6 +66,11 @@ def find_files(paths: Paths, lengths: bool = False) -> list[tuple[Path, str]]:
     return [(file, _format(file)) for file in files]
 
 
+def parts_of(path: Path, form: str) -> tuple[Path, ...]:
+    """Every file behind one entry of `find_files`."""
+    return (path, path.with_suffix(".bin")) if form == "megatron" else (path,)
+
+
 def _expand(path: Path, formats: dict[str, str]) -> Iterator[Path]:
     index = Path(f"{path}.idx")
     if path.is_dir():
@@ -110,7 +116,7 @@ def _visit(entry: Path, formats: dict[str, str], seen: set[object]) -> Iterator[
     is_data = is_folder or entry.suffix.lower() in formats
     if name.startswith(".") or name in _METADATA or entry.suffix.lower() == ".md":
         return
-    if (entry / "manifest.json").is_file() and (entry / "packs").is_dir():
+    if (entry / MANIFEST).is_file() and (entry / PACKS).is_dir():
         return
     if not is_data:
         if not name.startswith("_"):
@@ -164,7 +170,7 @@ def _pair_up(files: list[Path]) -> Iterator[Path]:
             yield file
             continue
         index = file.with_suffix(".idx")
-        for half in (index, file.with_suffix(".bin")):
+        for half in parts_of(index, "megatron"):
             if not half.is_file():
                 raise CorpusError(f"{half}: no such file, and {file.name} needs it. Restore it.")
         if file == index or index not in named:

@@ -9,7 +9,7 @@ import xxhash
 from packprep.config import PlanConfig
 from packprep.errors import CorpusError
 from packprep.store.arrow_files import map_arrow
-from packprep.store.discovery import Paths, find_files
+from packprep.store.discovery import Paths, find_files, parts_of
 from packprep.store.manifest import Manifest
 from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed, map_file
 from packprep.store.megatron import map_megatron
@@ -27,7 +27,7 @@ def probe(path: Path, form: str, files: int) -> str:
     """A hash of a file's size and of evenly spaced blocks, which in a small corpus are all."""
     digest = xxhash.xxh3_64()
     blocks = max(PROBE_BYTES // _BLOCK // files, 4)
-    for part in (path, path.with_suffix(".bin")) if form == "megatron" else (path,):
+    for part in parts_of(path, form):
         data = map_file(part)
         digest.update(data.size.to_bytes(8, "little"))
         if data.size <= blocks * _BLOCK:

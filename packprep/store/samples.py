@@ -138,11 +138,8 @@ def _check_positions(positions: np.ndarray, bounds: np.ndarray) -> None:
 
 
 def _token_ids(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "iu":
-        valid = values.min(initial=0) >= 0 and values.max(initial=0) <= INT32_MAX
-    else:
-        valid = False
-    if not valid:
+    whole = values.dtype.kind in "iu"
+    if not whole or values.min(initial=0) < 0 or values.max(initial=0) > INT32_MAX:
         wide = values.astype(np.float64)
         wrong = ~((wide >= 0) & (wide <= INT32_MAX) & (wide == np.floor(wide)))
         remedy = (
