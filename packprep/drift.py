@@ -14,6 +14,7 @@ from packprep.randomness import Purpose, permutation, stream
 from packprep.schedule import Schedule, step_bounds
 
 BUCKETS = 64
+NOISE = 1.05  # a measured drift within this multiple of a limit counts as within it
 
 _CHUNK = 1024  # steps at a time, to stay in cache
 

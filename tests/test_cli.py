@@ -57,6 +57,14 @@ def test_plan_says_what_the_drift_limit_costs(cli):
     assert cost == pytest.approx(1 - limited / free, abs=0.001)
 
 
+def test_plan_and_inspect_say_when_the_measured_drift_is_over_its_limit(cli):
+    np.save("lengths.npy", long_tailed(5000, 1500, 8192))
+    line = "plan lengths.npy --lengths -o plan --force --seq-len 8192 --dp 2"
+    assert "is above" not in cli(line).stdout
+    assert "is above --max-drift 0.01" in cli(line + " --max-drift 0.01").stdout
+    assert "is above --max-drift 0.01" in cli("inspect plan").stdout
+
+
 @pytest.mark.parametrize(
     "policy, sentence",
     [

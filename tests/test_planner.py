@@ -89,6 +89,13 @@ def test_a_limit_out_of_reach_warns(caplog):
     assert len(caplog.messages) == 2
 
 
+def test_drift_that_is_too_fine_for_the_planner_to_see_still_warns(caplog):
+    config = PlanConfig(seq_len=32768, dp=64, max_samples_per_pack=1, max_drift=0.5)
+    schedule = make_schedule([1] * 2430 + [32768] * 2570, config)
+    assert oracle.drift(schedule) > 0.8
+    assert "above --max-drift 0.5" in caplog.text
+
+
 def test_packs_get_enough_attention_to_hide_the_cp_exchange():
     lengths, config = long_tailed(100_000, 1200, 131072), PlanConfig(seq_len=131072, dp=2, cp=8)
 

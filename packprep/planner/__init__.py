@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.drift import measure_drift
+from packprep.drift import NOISE, measure_drift
 from packprep.planner.balanced import plan_balanced
 from packprep.planner.in_order import pack_in_order
 from packprep.planner.packs import Packs
@@ -35,7 +35,7 @@ def make_schedule(
 def _warn_of_drift(schedule: Schedule, config: PlanConfig) -> None:
     first_steps = np.arange(min(schedule.steps, 2**14) * config.packs_per_step)
     drift, _ = measure_drift(select_packs(schedule, first_steps))
-    if drift > 1.05 * config.max_drift:  # beyond the measurement's noise
+    if drift > NOISE * config.max_drift:
         _log.warning(
             f"The plan's drift is {drift:.2f}, above --max-drift {config.max_drift:g}: its steps "
             "hold too few packs to match the corpus's mix of lengths more closely. "

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.drift import Mix
+from packprep.drift import BUCKETS, Mix
 from packprep.planner.packs import Packs
 from packprep.planner.waves import (
     Arrangement,
@@ -39,7 +39,7 @@ _ROUND_PRICE = 5e-6  # the share of the run's time that is worth a round of swap
 @dataclass(frozen=True)
 class Steps:
     packs: np.ndarray  # steps by micro-batches by DP ranks
-    within_limit: bool
+    within_limit: bool  # as far as the planner can tell
 
 
 def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
@@ -86,7 +86,10 @@ def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
     parts = [held[0], *run_tasks(work, range(1, count), workers)]
     grid = np.concatenate([part.packs for part in parts])
     lean = np.concatenate([part.lean for part in parts])
-    return Steps(_shuffle(grid, lean, config), limit == asked and all(p.holds for p in parts))
+    # Surpluses are rounded, which can hide all the drift there is among pieces of a few tokens.
+    hidden = BUCKETS / 2 * config.packs_per_step / sample.scale
+    holds = limit == asked and all(part.holds for part in parts) and 3 * hidden < limit.mean
+    return Steps(_shuffle(grid, lean, config), holds)
 
 
 def _limit(pieces_by_length: np.ndarray, steps: int, config: PlanConfig) -> Limit:

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from packprep.drift import NOISE
 from packprep.report.stats import Stats
 from packprep.store.manifest import Manifest
 from packprep.wording import counted
@@ -72,10 +73,14 @@ def summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float
 
 
 def _drift_advice(manifest: Manifest, stats: Stats) -> list[str]:
-    if stats.drift_cost <= NOTABLE_DRIFT_COST:
-        return []
-    return [
-        f"--max-drift {manifest.settings.max_drift:g} costs {stats.drift_cost:.1%} of the "
-        "simulated speed. More --micro-batches recover some of it; --max-drift inf recovers all, "
-        "but then steps differ in their mix of lengths."
-    ]
+    limit, lines = manifest.settings.max_drift, []
+    # The planner works from an estimate of a plain shuffle, so it can miss this.
+    if stats.drift > NOISE * limit and manifest.counts.steps > 1:
+        lines.append(f"The drift is above --max-drift {limit:g}.")
+    if stats.drift_cost > NOTABLE_DRIFT_COST:
+        lines.append(
+            f"--max-drift {limit:g} costs {stats.drift_cost:.1%} of the simulated speed. More "
+            "--micro-batches recover some of it; --max-drift inf recovers all, but then steps "
+            "differ in their mix of lengths."
+        )
+    return lines
