@@ -1,49 +1,80 @@
 """The settings of a plan, and the sizes that follow from them."""
 
 import math
+import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
 
+from packprep.conflicts import find_conflicts, flag
 from packprep.errors import ConfigError
+from packprep.model_cost import ModelCost, Windows
 
 Overlong = Literal["error", "drop", "truncate", "split"]
+Sync = Literal["micro-batch", "step", "pipeline"]
 
 INT32_MAX = 2**31 - 1
 MAX_SEQ_LEN = 2**26  # the planner keeps tables with one entry per length
-MAX_PACKS_PER_STEP = 2**24
+MICRO_BATCHES = 4
+WINDOW = 8
 
 _RANGES = {
     "seq_len": (1, MAX_SEQ_LEN),
     "dp": (1, INT32_MAX),
     "cp": (1, INT32_MAX),
     "tp": (1, INT32_MAX),
+    "pp": (1, 1024),
+    "vpp": (1, 1024),
+    "min_cp": (1, INT32_MAX),
     "pad_multiple": (1, INT32_MAX),
     "micro_batches": (1, INT32_MAX),
+    "global_batch_size": (1, INT32_MAX),
+    "micro_batch_group": (1, INT32_MAX),
     "max_samples_per_pack": (1, INT32_MAX),
     "max_sample_len": (1, INT32_MAX),
+    "window": (1, INT32_MAX),
+    "epochs": (1, 2**16),
     "seed": (0, 2**64 - 1),
     "append_eos": (0, INT32_MAX),
 }
-_OPTIONAL = {"max_samples_per_pack", "max_sample_len", "append_eos"}
+_COSTS = {"crossover": (1, math.inf), "launch_cost": (0, 1e9), "cp_exchange": (0, 1e3)}
+_SWITCHES = "sequence_parallel", "dynamic_cp", "no_shuffle", "lengths", "index_only"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig:
-    """Every setting that changes a plan: the flags of `packprep plan`, as fields."""
+    """Every setting that changes a plan: the flags of `packprep plan`, as fields.
+
+    `model` is read when the config is made, and the costs that it gives are filled in.
+    """
 
     seq_len: int
     dp: int = 1
     cp: int = 1
     tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    dynamic_cp: bool = False
+    min_cp: int = 1
     sequence_parallel: bool = False
     pad_multiple: int = 1
-    micro_batches: int = 4
+    micro_batches: int | None = None  # becomes 4 without `global_batch_size`
+    global_batch_size: int | None = None
+    micro_batch_group: int | None = None
+    sync: Sync | None = None
+    scheduler: str = "balanced"
     max_samples_per_pack: int | None = None
     max_sample_len: int | None = None
     overlong: Overlong = "error"
+    model: str | os.PathLike[str] | Mapping[str, Any] | ModelCost | None = None
     crossover: float = 24576.0
+    launch_cost: float = 256.0
+    cp_exchange: float = 0.03
     max_drift: float = 1.0
+    no_shuffle: bool = False
+    window: int | None = None
+    epochs: int = 1
     seed: int = 0
     column: str | None = None
     append_eos: int | None = None
@@ -51,8 +82,11 @@ class PlanConfig:
     index_only: bool = False
 
     def __post_init__(self) -> None:
+        if self.micro_batches is None and self.global_batch_size is None:
+            object.__setattr__(self, "micro_batches", MICRO_BATCHES)
+        self._apply_model()
         self._check_values()
-        if conflicts := self._conflicts():
+        if conflicts := find_conflicts(self, MAX_SEQ_LEN):
             raise ConfigError("\n".join(conflicts))
 
     @property
@@ -60,94 +94,130 @@ class PlanConfig:
         return self.dp * self.cp
 
     @property
+    def waves(self) -> int:
+        """The waves in a token-budget step, and 0 where each step has its own number."""
+        return self.micro_batches or 0
+
+    @property
     def packs_per_step(self) -> int:
-        return self.dp * self.micro_batches
+        """In a token-budget step without dynamic CP."""
+        return self.dp * self.waves
+
+    @property
+    def wave_multiple(self) -> int:
+        return self.micro_batch_group or (self.pp if self.vpp > 1 else 1)
+
+    @property
+    def sync_point(self) -> Sync:
+        return self.sync or ("pipeline" if self.pp > 1 else "micro-batch")
+
+    @property
+    def window_steps(self) -> int:
+        return self.window or WINDOW
+
+    @property
+    def sliding_windows(self) -> Windows:
+        return self.model.windows if isinstance(self.model, ModelCost) else ()
+
+    @property
+    def cp_sizes(self) -> tuple[int, ...]:
+        """The sizes that a pack's group may have, smallest first."""
+        if not self.dynamic_cp:
+            return (self.cp,)
+        sizes = {2**k for k in range(self.ranks.bit_length()) if self.ranks % 2**k == 0}
+        return tuple(size for size in sorted({*sizes, self.ranks}) if size >= self.min_cp)
+
+    def alignment_for(self, cp_size: int) -> int:
+        """The multiple that each piece is padded to."""
+        return (2 * cp_size if cp_size > 1 else 1) * (self.tp if self.sequence_parallel else 1)
+
+    def pack_alignment_for(self, cp_size: int) -> int:
+        """The multiple that each whole pack is padded to."""
+        return math.lcm(self.alignment_for(cp_size), self.pad_multiple * cp_size)
+
+    def capacity_for(self, cp_size: int) -> int:
+        """The padded tokens that a pack can use."""
+        room = self.seq_len // self.cp * cp_size
+        return room - room % self.pack_alignment_for(cp_size)
 
     @property
     def alignment(self) -> int:
-        """The multiple that each piece is padded to."""
-        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
+        return self.alignment_for(self.cp)
 
     @property
     def pack_alignment(self) -> int:
-        """The multiple that each whole pack is padded to."""
-        return math.lcm(self.alignment, self.pad_multiple * self.cp)
+        return self.pack_alignment_for(self.cp)
 
     @property
     def capacity(self) -> int:
-        """The padded tokens that a pack can use."""
-        return self.seq_len - self.seq_len % self.pack_alignment
+        return self.capacity_for(self.cp)
+
+    @property
+    def largest_capacity(self) -> int:
+        return self.capacity_for(self.cp_sizes[-1])
 
     @property
     def longest_piece(self) -> int:
-        return self.max_sample_len or self.capacity
+        return self.max_sample_len or self.largest_capacity
 
     def to_json(self) -> dict[str, Any]:
         settings = asdict(self)
         if math.isinf(self.max_drift):
             settings["max_drift"] = "inf"  # JSON has no infinity
+        if isinstance(self.model, ModelCost):
+            settings["model"] = self.model.to_json()
         return settings
 
     @classmethod
     def from_json(cls, settings: dict[str, Any]) -> Self:
-        return cls(**{**settings, "max_drift": float(settings["max_drift"])})
+        model = ModelCost.from_json(settings["model"]) if settings.get("model") else None
+        return cls(**{**settings, "max_drift": float(settings["max_drift"]), "model": model})
+
+    def _apply_model(self) -> None:
+        model = self.model
+        if model is None:
+            return
+        if not isinstance(model, ModelCost):
+            from packprep.model import read_model
+
+            model = read_model(model)
+        object.__setattr__(self, "model", model)
+        for name in _COSTS:
+            if (value := getattr(model, name)) is None:
+                continue
+            if getattr(self, name) not in (value, getattr(PlanConfig, name)):
+                raise ConfigError(f"--model sets {flag(name)}. Give only one of the two.")
+            object.__setattr__(self, name, value)
 
     def _check_values(self) -> None:
         """Check each field, and store it as a plain value so that equal settings hash alike."""
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is None and name in _OPTIONAL:
+            if value is None and getattr(PlanConfig, name, 0) is None:
                 continue
             if not _is(value, Integral) or not least <= value <= most:
                 raise _invalid(name, f"a whole number from {least} to {most:,}", value)
             object.__setattr__(self, name, int(value))
-        if not _is(self.crossover, Real) or not 1 <= self.crossover < math.inf:
-            raise _invalid("crossover", "a finite length of at least 1", self.crossover)
+        for name, (least, below) in _COSTS.items():
+            value = getattr(self, name)
+            if not _is(value, Real) or not least <= value < below:
+                limit = "finite" if math.isinf(below) else f"below {below:,.0f}"
+                raise _invalid(name, f"at least {least} and {limit}", value)
         if not _is(self.max_drift, Real) or not self.max_drift > 0:
             raise _invalid("max_drift", "above 0, or inf for no limit", self.max_drift)
-        for name in ("crossover", "max_drift"):
+        for name in (*_COSTS, "max_drift"):
             object.__setattr__(self, name, float(getattr(self, name)))
-        for name in ("sequence_parallel", "lengths", "index_only"):
+        for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise _invalid(name, "True or False", getattr(self, name))
         if self.overlong not in get_args(Overlong):
             raise _invalid("overlong", "error, drop, truncate or split", self.overlong)
+        if self.sync not in (None, *get_args(Sync)):
+            raise _invalid("sync", "micro-batch, step or pipeline", self.sync)
+        if not isinstance(self.scheduler, str):
+            raise _invalid("scheduler", "a scheduler's name", self.scheduler)
         if self.column is not None and not (isinstance(self.column, str) and self.column):
             raise _invalid("column", "a column's name", self.column)
-
-    def _conflicts(self) -> list[str]:
-        found = []
-        if self.capacity == 0:
-            found.append(
-                f"--seq-len {self.seq_len} holds no pack: --cp, --sequence-parallel and "
-                f"--pad-multiple pad each pack to a multiple of {self.pack_alignment}. "
-                "Raise --seq-len."
-            )
-        elif self.longest_piece > self.capacity:
-            found.append(
-                f"--max-sample-len {self.max_sample_len} is more than a pack holds "
-                f"({self.capacity:,} tokens). Lower it, or raise --seq-len."
-            )
-        if self.sequence_parallel and self.tp == 1:
-            found.append(
-                "--sequence-parallel has no effect with --tp 1. Set --tp, or leave the flag out."
-            )
-        if self.packs_per_step > MAX_PACKS_PER_STEP:
-            found.append(
-                f"--dp times --micro-batches is {self.packs_per_step:,} packs a step, and the "
-                f"limit is {MAX_PACKS_PER_STEP:,}. Lower one of them."
-            )
-        need_tokens = {
-            "--column": self.column is not None,
-            "--append-eos": self.append_eos is not None,
-            "--index-only": self.index_only,
-        }
-        found += [
-            f"{flag} needs tokens, and --lengths reads none. Leave one of the two out."
-            for flag, given in need_tokens.items()
-            if given and self.lengths
-        ]
-        return found
 
 
 def _is(value: object, kind: type) -> bool:
@@ -155,4 +225,4 @@ def _is(value: object, kind: type) -> bool:
 
 
 def _invalid(name: str, wanted: str, value: object) -> ConfigError:
-    return ConfigError(f"--{name.replace('_', '-')} must be {wanted}, not {value!r}.")
+    return ConfigError(f"{flag(name)} must be {wanted}, not {value!r}.")

@@ -205,7 +205,7 @@ def test_bad_lengths(lengths, message):
         ({"seq_len": 0}, "--seq-len must be"),
         ({"seq_len": 64.0}, "--seq-len must be"),
         ({"dp": True}, "--dp must be"),
-        ({"micro_batches": None}, "--micro-batches must be"),
+        ({"micro_batches": 0}, "--micro-batches must be"),
         ({"seed": -1}, "--seed must be"),
         ({"crossover": float("nan")}, "--crossover must be"),
         ({"max_drift": float("nan")}, "--max-drift must be"),

@@ -52,7 +52,7 @@ def in_order_schedule(lengths: np.ndarray, config: PlanConfig) -> Schedule:
 def place(packs: Packs, pieces: Pieces, config: PlanConfig) -> Schedule:
     """Number packs that are already in running order."""
     steps = len(packs) // config.packs_per_step
-    micro_batches = np.repeat(np.arange(config.micro_batches, dtype=np.int32), config.dp)
+    micro_batches = np.repeat(np.arange(config.waves, dtype=np.int32), config.dp)
     sample_ids, sample_offsets = pieces.origins(packs.pieces)
     return Schedule(
         step=np.repeat(np.arange(steps), config.packs_per_step),

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.cost import pack_times
+from packprep.cost import attention, pack_times
 from packprep.planner.jit import kernel
 from packprep.ragged import bounds_of, row_sums
 
@@ -47,12 +47,13 @@ class Packs:
         return padded
 
     def loads(self, config: PlanConfig) -> tuple[np.ndarray, np.ndarray]:
-        """Each pack's sum of padded lengths, and of their squares."""
-        padded = self.padded_lengths(config).astype(np.int64)
-        return row_sums(padded, self.bounds), row_sums(padded * padded, self.bounds)
+        """Each pack's sum of padded lengths, and of their attention."""
+        padded = self.padded_lengths(config)
+        squares = attention(padded, config.sliding_windows)
+        return row_sums(padded, self.bounds), row_sums(squares, self.bounds)
 
     def times(self, config: PlanConfig) -> np.ndarray:
-        return pack_times(*self.loads(config), config.cp, config.crossover)
+        return pack_times(*self.loads(config), config.cp, config)
 
 
 def aligned(lengths: np.ndarray, alignment: int) -> np.ndarray:

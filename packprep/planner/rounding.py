@@ -29,7 +29,7 @@ def _spread(packs: Packs, missing: int, wanted: int, config: PlanConfig) -> Pack
     bounds = np.append(packs.bounds, np.full(missing, packs.bounds[-1]))
     held = np.diff(bounds)
     sizes = aligned(packs.lengths, config.alignment).astype(np.int64)
-    costs = np.rint(piece_costs(sizes, config.crossover)).astype(np.int64)
+    costs = np.rint(piece_costs(sizes, config)).astype(np.int64)
     pack_sizes, pack_costs = row_sums(sizes, bounds), row_sums(costs, bounds)
 
     donors = np.flatnonzero(held > 1)

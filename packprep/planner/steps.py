@@ -46,8 +46,8 @@ def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
     steps = len(packs) // config.packs_per_step
     if math.isinf(config.max_drift) or steps == 1:
         waves = heaviest_first(packs.times(config)).reshape(-1, config.dp)
-        dealt = waves[np.argsort(deal_waves(steps, config.micro_batches), kind="stable")]
-        grid = dealt.reshape(steps, config.micro_batches, config.dp)
+        dealt = waves[np.argsort(deal_waves(steps, config.waves), kind="stable")]
+        grid = dealt.reshape(steps, config.waves, config.dp)
         return Steps(_shuffle(grid, np.arange(steps), config), True)
 
     pieces_by_length = np.bincount(packs.lengths)

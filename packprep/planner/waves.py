@@ -97,7 +97,7 @@ def arrange(
     wave, heads = _take_heads(block.surplus, reaches, config.dp)
     gaps = np.repeat(np.arange(waves), config.dp - np.diff(heads))
     wave[heads[-1] :] = gaps[permutation(len(gaps), source)]
-    step = deal_waves(steps, config.micro_batches)
+    step = deal_waves(steps, config.waves)
     by_wave, by_step, errors = _add_up(block.surplus, wave, step, steps)
 
     def excess() -> float:
@@ -107,7 +107,7 @@ def arrange(
     done, mean_time = 0, _total(times) / count
     # A small block can afford many passes a round.
     pack_draws = max(count, min(16 * count, 2**13))
-    wave_draws = min(pack_draws, 8 * waves * pack_draws // count) * (config.micro_batches > 1)
+    wave_draws = min(pack_draws, 8 * waves * pack_draws // count) * (config.waves > 1)
     while done < len(rounds) and 1 < excess() <= rounds[done].hopeless:
         ceilings = times[heads[:-1]] + rounds[done].slack * mean_time
         heaviest = np.searchsorted(-times, -ceilings)
@@ -119,7 +119,7 @@ def arrange(
     members = np.sort(wave * count + np.arange(count)).reshape(waves, config.dp) % count
     packs = block.packs[members[np.argsort(step, kind="stable")]]
     return Arrangement(
-        packs.reshape(steps, config.micro_batches, config.dp),
+        packs.reshape(steps, config.waves, config.dp),
         by_step.sum(axis=1),
         _total(times[members[:, 0]]),
         excess(),

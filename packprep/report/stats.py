@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.cost import piece_costs, simulate
+from packprep.cost import piece_costs
 from packprep.drift import measure_drift
 from packprep.ragged import row_maxima, row_sums
 from packprep.schedule import Schedule, step_bounds
+from packprep.simulator import simulate
 
 WORST_STEPS = 5
 
@@ -48,11 +49,11 @@ class Stats:
 
 
 def measure(schedule: Schedule, config: PlanConfig) -> Stats:
-    busy = simulate(schedule, config)
+    busy = simulate(schedule, config).busy
     time = float(busy.max(axis=1).sum())
     tokens = int(schedule.lengths.sum())
     padded = row_sums(schedule.padded_lengths, schedule.bounds)
-    useful = piece_costs(schedule.lengths, config.crossover).sum() / config.ranks
+    useful = piece_costs(schedule.lengths, config).sum() / config.ranks
     # With no limit on drift, waves would be runs of the same packs sorted by time.
     unlimited = np.sort(busy[:, :: config.cp], axis=None)[config.dp - 1 :: config.dp].sum()
     loads = busy.sum(axis=0) / busy.sum() * config.ranks

@@ -55,7 +55,7 @@ def verify_plan(plan: Plan, advance: Callable[[int], None]) -> None:
 def _check_places(rows: Rows, first: int, config: PlanConfig) -> None:
     part = rows.schedule
     wave, dp_rank = np.divmod(first + np.arange(part.packs), config.dp)
-    step, micro_batch = np.divmod(wave, config.micro_batches)
+    step, micro_batch = np.divmod(wave, config.waves)
     require((part.step == step) & (part.micro_batch == micro_batch), "it is out of order")
     covers = (part.rank == dp_rank * config.cp) & (part.cp_size == config.cp)
     require(covers, "its wave does not cover every rank once")
