@@ -7,6 +7,7 @@ import click
 
 from packprep import ConfigError, PackprepError, __version__
 
+from .calibrate import calibrate
 from .demo import demo
 from .inspect import inspect
 from .plan import plan
@@ -52,7 +53,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, inspect, plan, verify],
+    commands=[calibrate, demo, inspect, plan, verify],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="packprep")

@@ -1,0 +1,29 @@
+"""From what `--model` names to the cost of a length."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from packprep.errors import ConfigError
+from packprep.model.architecture import cost_of_architecture
+from packprep.model.cost_file import is_cost_file, parse_cost_file
+from packprep.model.source import load
+from packprep.model_cost import ModelCost
+
+__all__ = ["read_model"]
+
+
+def read_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> ModelCost:
+    """`source` is a config.json, its folder, its hub name or its fields, or a cost file."""
+    if isinstance(source, Mapping):
+        place, fields = "--model", source
+    elif isinstance(source, str | os.PathLike):
+        place, fields = load(source)
+    else:
+        raise ConfigError(
+            "--model must be a config.json, its folder, a hub name, a cost file or a dict, not "
+            f"{type(source).__name__}. For a transformers config, pass config.to_dict()."
+        )
+    if is_cost_file(fields):
+        return parse_cost_file(fields, place)
+    return cost_of_architecture(fields, place)
