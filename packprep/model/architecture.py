@@ -75,12 +75,11 @@ def _language_model(fields: Mapping[str, Any], place: str) -> tuple[str, Family,
 
 
 def _layer_kinds(config: Fields, family: Family) -> list[str]:
-    kinds: list[str]
     listed = config.get("layer_types")
     if listed is not None:
         if not isinstance(listed, list | tuple) or not all(isinstance(k, str) for k in listed):
             raise config.invalid("layer_types", "a list of names")
-        kinds = [_KINDS.get(kind, kind) for kind in listed]
+        kinds = [_KINDS.get(kind, kind) for kind in map(str, listed)]
         if family.mlp and len(kinds) != config.size("num_hidden_layers"):
             raise config.invalid("num_hidden_layers", f"{len(kinds)}, as layer_types has it")
     elif family.mlp is None:
