@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from cases import read_cases
+from cases import case_parser, read_cases
 from lightbinpack import ogbfd
 
 from packprep import PlanConfig, Schedule, make_schedule
-from packprep.planner import in_order_schedule, place
+from packprep.planner.in_order import in_order_schedule
 from packprep.planner.packs import Packs, aligned
-from packprep.planner.pieces import Pieces
 from packprep.ragged import bounds_of
 from packprep.report.stats import measure
 
@@ -22,11 +21,11 @@ def ogbfd_schedule(lengths: np.ndarray, config: PlanConfig) -> Schedule:
     packs += [[]] * (-len(packs) % config.packs_per_step)
     pieces = np.array([piece for pack in packs for piece in pack])
     bounds = bounds_of(np.array(list(map(len, packs))))
-    return place(Packs(bounds, pieces, lengths[pieces]), Pieces(lengths), config)
+    return Packs(bounds, pieces, lengths[pieces]).schedule(config)
 
 
 def main() -> None:
-    for name, lengths, config in read_cases(__doc__, samples=2_000_000):
+    for name, lengths, config in read_cases(case_parser(__doc__, 2_000_000).parse_args()):
         schedules = {
             "in order": in_order_schedule(lengths, config),
             "ogbfd": ogbfd_schedule(lengths, config),

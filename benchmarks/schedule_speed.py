@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from cases import read_cases
+from cases import case_parser, read_cases
 from lightbinpack import ogbfd
 
 from packprep import make_schedule
@@ -43,7 +43,7 @@ def compile_seconds() -> float:
 
 def main() -> None:
     ratios = []
-    for name, lengths, config in read_cases(__doc__, samples=10_000_000):
+    for name, lengths, config in read_cases(case_parser(__doc__, 10_000_000).parse_args()):
         ours = partial(make_schedule, lengths, config)
         # The peer gets its lengths already padded and as a list, outside the timing.
         padded = (lengths + -lengths % config.alignment).tolist()

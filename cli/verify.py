@@ -28,7 +28,9 @@ def verify(plan: Path, corpus: tuple[str, ...]) -> None:
         verify_plan(opened, advance)
     for name in opened.strays:
         click.echo(f"Warning: packs/{name} is not part of this plan. Delete it.", err=True)
+    epochs = opened.manifest.settings.epochs
+    each = f" in each of {epochs} epochs" if epochs > 1 else ""
     click.echo(
         f"{plan} is sound: {counted(counts.packs, 'pack')} hold each of "
-        f"{counted(counts.tokens, 'token')} exactly once."
+        f"{counted(counts.tokens // epochs, 'token')} exactly once{each}."
     )

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from packprep.build import make_plan
     from packprep.config import PlanConfig
     from packprep.planner import make_schedule
+    from packprep.planner.schedulers import register_scheduler
     from packprep.runtime.batch import Batch, Step
     from packprep.runtime.ranks import ParallelGroups
     from packprep.runtime.reader import PackedReader
     from packprep.schedule import Schedule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
@@ -33,6 +34,7 @@ __all__ = [
     "Step",
     "make_plan",
     "make_schedule",
+    "register_scheduler",
 ]
 
 _HOMES = {
@@ -44,6 +46,7 @@ _HOMES = {
     "Step": "runtime.batch",
     "make_plan": "build",
     "make_schedule": "planner",
+    "register_scheduler": "planner.schedulers",
 }
 
 

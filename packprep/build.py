@@ -13,8 +13,9 @@ from packprep.corpus.scan import Corpus, find_inputs, scan
 from packprep.errors import PlanError, RowError
 from packprep.planner import make_schedule
 from packprep.planner.pieces import kept_lengths
+from packprep.planner.schedulers import find_scheduler
 from packprep.progress import progress
-from packprep.schedule import Schedule
+from packprep.schedule import Schedule, step_bounds
 from packprep.store.checksums import coverage
 from packprep.store.discovery import Paths
 from packprep.store.folder import commit, working_in
@@ -50,6 +51,7 @@ def build_plan(
     given: "Paths | Dataset", folder: Path, config: PlanConfig, workers: int | None, force: bool
 ) -> tuple[Manifest, Schedule]:
     folder, workers = Path(os.path.expanduser(folder)), worker_count(workers)
+    find_scheduler(config.scheduler)  # before the scan, which can take long
     inputs = find_inputs(given, config)
     try:
         with working_in(folder, force) as work:
@@ -94,10 +96,17 @@ def _write(
         settings=config,
         token_type=corpus.token_type,
         counts=_count(corpus, kept, schedule, loss_tokens, config),
+        epoch_steps=_epoch_steps(schedule, config.epochs),
         coverage=coverage(np.arange(len(kept)), 0, kept),
         sources=corpus.sources,
         shards=shards,
     )
+
+
+def _epoch_steps(schedule: Schedule, epochs: int) -> list[int]:
+    """Every epoch has the same number of pieces, and begins a step."""
+    firsts = np.arange(epochs + 1) * (len(schedule.lengths) // epochs)
+    return np.diff(np.searchsorted(schedule.bounds[step_bounds(schedule)], firsts)).tolist()
 
 
 def _count(
@@ -106,8 +115,8 @@ def _count(
     read, tokens = int(corpus.lengths.sum()), int(kept.sum())
     overlong = int(np.count_nonzero(corpus.lengths > config.longest_piece))
     return Counts(
-        samples=int(np.count_nonzero(kept)),
-        tokens=tokens,
+        samples=int(np.count_nonzero(kept)) * config.epochs,
+        tokens=tokens * config.epochs,
         loss_tokens=loss_tokens,
         pieces=len(schedule.lengths),
         packs=schedule.packs,
@@ -123,5 +132,5 @@ def _count(
         truncated_samples=overlong if config.overlong == "truncate" else 0,
         split_samples=overlong if config.overlong == "split" else 0,
         lost_tokens=read - tokens,
-        lost_targets=corpus.tally["targets"] - loss_tokens,
+        lost_targets=corpus.tally["targets"] - loss_tokens // config.epochs,
     )

@@ -112,6 +112,11 @@ class PlanConfig:
         return self.sync or ("pipeline" if self.pp > 1 else "micro-batch")
 
     @property
+    def limits_drift(self) -> bool:
+        """Whether the planner chooses which samples share a step, from the whole corpus."""
+        return bool(self.waves) and self.scheduler == "balanced" and not self.no_shuffle
+
+    @property
     def window_steps(self) -> int:
         return self.window or WINDOW
 

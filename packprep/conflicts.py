@@ -60,8 +60,11 @@ def _steps(config: "PlanConfig") -> Iterator[str]:
             f"--micro-batches {config.waves} is not a multiple of {config.wave_multiple} "
             f"({source}), which the pipeline needs. Make it one."
         )
-    if config.scheduler == "dp_balanced" and config.dynamic_cp:
-        yield "--scheduler dp_balanced has no dynamic CP. Use balanced, or leave --dynamic-cp out."
+    if config.scheduler in ("dp_balanced", "unpacked") and config.dynamic_cp:
+        yield (
+            f"--scheduler {config.scheduler} has no dynamic CP. Use balanced, or leave "
+            "--dynamic-cp out."
+        )
     if config.scheduler not in ("balanced", "unpacked") and not config.global_batch_size:
         yield f"--scheduler {config.scheduler} needs --global-batch-size. Set it, or use balanced."
 

@@ -18,10 +18,17 @@ class Purpose(IntEnum):
     PLAIN_SHUFFLE = 5
     IN_ORDER = 6
     MEASURE = 7
+    EPOCHS = 8
+    SAMPLES = 9
+    PATTERNS = 10
 
 
 def stream(seed: int, purpose: Purpose, epoch: int = 0) -> np.random.PCG64:
     return np.random.PCG64(np.random.SeedSequence([seed, epoch, int(purpose)]))
+
+
+def seed_of_epoch(seed: int, epoch: int) -> int:
+    return int(stream(seed, Purpose.EPOCHS, epoch).random_raw()) if epoch else seed
 
 
 def permutation(count: int, source: np.random.PCG64) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Who runs which piece of which sample, and when."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,6 +61,15 @@ def select_packs(schedule: Schedule, packs: np.ndarray) -> Schedule:
         **{name: getattr(schedule, name)[packs] for name in _PER_PACK},
         **{name: getattr(schedule, name)[pieces] for name in _PER_PIECE},
     )
+
+
+def chain_schedules(parts: Sequence[Schedule]) -> Schedule:
+    """Run one after another. Each numbers its steps from 0."""
+    if len(parts) == 1:
+        return parts[0]
+    firsts = bounds_of(np.array([part.steps for part in parts]))
+    numbered = zip(parts, firsts[:-1], strict=True)
+    return join_schedules([replace(part, step=part.step + first) for part, first in numbered])
 
 
 def join_schedules(parts: Sequence[Schedule]) -> Schedule:

@@ -44,15 +44,15 @@ def simulate(schedule: Schedule, config: PlanConfig) -> Timing:
         steps = np.add.reduceat(busy.max(axis=1), firsts)
     elif config.dynamic_cp:
         leads = np.repeat(schedule.rank, sizes).reshape(busy.shape) == np.arange(config.ranks)
-        steps = _run_passes(busy, leads, wave_bounds, config)
+        steps = pipeline_times(busy, leads, wave_bounds, config)
     elif config.pp == 1:
         steps = np.add.reduceat(busy[:, :: config.cp], firsts).max(axis=1)
     else:
-        steps = _run_passes(busy[:, :: config.cp], None, wave_bounds, config)
+        steps = pipeline_times(busy[:, :: config.cp], None, wave_bounds, config)
     return Timing(busy, wave_bounds, steps)
 
 
-def _run_passes(
+def pipeline_times(
     busy: np.ndarray, leads: np.ndarray | None, wave_bounds: np.ndarray, config: PlanConfig
 ) -> np.ndarray:
     """Steps with equally many waves run side by side. `leads` marks each group's first rank."""
@@ -65,12 +65,12 @@ def _run_passes(
         for start, stop in runs(bounds_of(cells), _CELLS):
             steps = alike[start:stop]
             waves = np.arange(count)[:, None] + wave_bounds[steps]
-            times[steps] = _finish(order, busy[waves], None if leads is None else leads[waves])
+            times[steps] = finish_times(order, busy[waves], None if leads is None else leads[waves])
     return times
 
 
-def _finish(order: PipelineOrder, busy: np.ndarray, leads: np.ndarray | None) -> np.ndarray:
-    """`busy` and `leads` are waves by steps by ranks."""
+def finish_times(order: PipelineOrder, busy: np.ndarray, leads: np.ndarray | None) -> np.ndarray:
+    """Each step's time. `busy` and `leads` are waves by steps by ranks."""
     done = np.zeros((len(order.wave) + 1, *busy.shape[1:]))
     passes = zip(order.wave, order.share, order.previous, order.source, strict=True)
     for number, (wave, share, previous, source) in enumerate(passes, 1):
@@ -89,7 +89,8 @@ def pipeline_order(waves: int, pp: int, vpp: int, group: int) -> PipelineOrder:
     layers = pp * vpp  # layer l is chunk l // pp of stage l % pp
     queues = [_stage_queue(stage, waves, pp, vpp, group)[::-1] for stage in range(pp)]
     numbers: dict[tuple[int, int, int], int] = {}
-    last, rows = [0] * pp, []
+    rows: list[tuple[int, float, int, int]] = []
+    last = [0] * pp
     while any(queues):
         before = len(rows)
         for stage, queue in enumerate(queues):

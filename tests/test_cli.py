@@ -10,7 +10,7 @@ import pytest
 from corpora import contents, long_tailed, write_jsonl
 
 from packprep import PlanConfig, make_schedule, progress
-from packprep.planner import in_order_schedule
+from packprep.planner.in_order import in_order_schedule
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_imports_point_one_way():
     assert len(files) > 30
     for file in files:
         part = file.stem if file.parent.name == "packprep" else file.parent.name
+        part = "planner" if part == "fixed" else part
         names = imports(ast.parse(file.read_text()))
         used = {name.removeprefix("packprep.").split(".")[0] for name in names} & WATCHED
         assert used - {part} <= MAY_IMPORT.get(part, MAY_IMPORT["base"]), file

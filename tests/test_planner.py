@@ -10,7 +10,8 @@ import xxhash
 from corpora import long_tailed
 
 from packprep import ConfigError, CorpusError, PlanConfig, make_schedule
-from packprep.planner import balanced, in_order_schedule, packing, steps
+from packprep.planner import balanced, packing, steps
+from packprep.planner.in_order import in_order_schedule
 
 
 def random_case(seed):

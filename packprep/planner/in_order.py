@@ -1,31 +1,38 @@
-"""The baseline that a plan is compared with: shuffle, and open a pack when a piece does not fit."""
+"""The baseline that a plan is compared with: open a pack whenever a piece does not fit."""
 
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.planner.jit import kernel
-from packprep.planner.packs import Packs, aligned
+from packprep.planner.fixed import with_groups_of
+from packprep.planner.packs import Packs
+from packprep.planner.placement import Batches
+from packprep.planner.reference import dp_balanced, next_fit
+from packprep.planner.schedulers import schedule_steps
 from packprep.randomness import Purpose, permutation, stream
+from packprep.schedule import Schedule
+
+
+def in_order_schedule(lengths: np.ndarray, config: PlanConfig) -> Schedule:
+    """Token-budget steps over these pieces: shuffled, unless `no_shuffle`."""
+    if config.dynamic_cp:
+        fits = (size for size in config.cp_sizes if config.capacity_for(size) >= lengths.max())
+        config = with_groups_of(next(size for size in fits if size >= config.cp), config)
+    return pack_in_order(lengths.astype(np.int32), config).schedule(config)
+
+
+def in_order_steps(batches: Batches, config: PlanConfig) -> Schedule:
+    """Sample-count steps by Megatron-LM's rule."""
+    pieces = np.arange(len(batches.lengths))
+    return schedule_steps(batches, pieces, lambda part, _: dp_balanced(part, config), config, 1)
 
 
 def pack_in_order(lengths: np.ndarray, config: PlanConfig) -> Packs:
     """Packs in running order, with fillers to complete the last step."""
-    pieces = permutation(len(lengths), stream(config.seed, Purpose.IN_ORDER))
-    shuffled = lengths[pieces]
-    slots = config.max_samples_per_pack or config.capacity
-    starts = np.flatnonzero(_opens(aligned(shuffled, config.alignment), config.capacity, slots))
+    pieces = np.arange(len(lengths))
+    if not config.no_shuffle:
+        pieces = permutation(len(lengths), stream(config.seed, Purpose.IN_ORDER))
+    whole = Batches(lengths[pieces], np.array([0, len(pieces)]))
+    packs = next_fit(whole, np.array([config.cp]), np.array([1]), config)
+    starts = np.flatnonzero(np.diff(packs, prepend=-1))
     ends = np.full(1 + -len(starts) % config.packs_per_step, len(lengths))
-    return Packs(np.append(starts, ends), pieces, shuffled)
-
-
-@kernel
-def _opens(sizes: np.ndarray, capacity: int, slots: int) -> np.ndarray:
-    """1 for each piece that opens a pack, by next fit. Linear."""
-    opens = np.empty(len(sizes), np.int32)
-    room = free = 0
-    for i in range(len(sizes)):
-        opens[i] = sizes[i] > room or free == 0
-        if opens[i]:
-            room, free = capacity, slots
-        room, free = room - sizes[i], free - 1
-    return opens
+    return Packs(np.append(starts, ends), pieces, whole.lengths)

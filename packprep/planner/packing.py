@@ -28,7 +28,7 @@ def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: i
 
     def work(window: int) -> Packs:
         drawn = _draw_window(lengths, turns, window, count, seeds[window])
-        return _pack(*drawn, config, method, seeds[window])
+        return pack_window(*drawn, config, method, seeds[window])
 
     windows = list(run_tasks(work, range(count), workers))
     if count == 1:
@@ -41,7 +41,7 @@ def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: i
         )
         for packs in windows
     ]
-    return [*full, _pack(rest.pieces, rest.lengths, config, method, seeds[-1])]
+    return [*full, pack_window(rest.pieces, rest.lengths, config, method, seeds[-1])]
 
 
 def pack_first_window(lengths: np.ndarray, config: PlanConfig, method: int) -> Packs:
@@ -49,7 +49,7 @@ def pack_first_window(lengths: np.ndarray, config: PlanConfig, method: int) -> P
     seed = stream(config.seed, Purpose.PACKING).random_raw(1)[0]
     count = -(-len(lengths) // WINDOW)
     drawn = _draw_window(lengths, _turns(len(lengths), config), 0, count, seed)
-    return _pack(*drawn, config, method, seed)
+    return pack_window(*drawn, config, method, seed)
 
 
 def _turns(pieces: int, config: PlanConfig) -> np.ndarray:
@@ -58,7 +58,7 @@ def _turns(pieces: int, config: PlanConfig) -> np.ndarray:
     return (raw % np.uint64(count)).astype(np.int64)
 
 
-def _pack(
+def pack_window(
     pieces: np.ndarray, lengths: np.ndarray, config: PlanConfig, method: int, seed: np.uint64
 ) -> Packs:
     sizes = (lengths + (config.alignment - 1)) // config.alignment

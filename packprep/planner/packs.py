@@ -10,6 +10,7 @@ from packprep.config import PlanConfig
 from packprep.cost import attention, pack_times
 from packprep.planner.jit import kernel
 from packprep.ragged import bounds_of, row_sums
+from packprep.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,23 @@ class Packs:
         starts = self.bounds[packs]
         _copy_packs(starts, self.pieces, self.lengths, bounds, chosen.pieces, chosen.lengths)
         return chosen
+
+    def schedule(self, config: PlanConfig) -> Schedule:
+        """Number packs that are in running order. The sample ids are the pieces' numbers."""
+        steps = len(self) // config.packs_per_step
+        micro_batches = np.repeat(np.arange(config.waves, dtype=np.int32), config.dp)
+        ranks = np.arange(0, config.ranks, config.cp, dtype=np.int32)
+        return Schedule(
+            step=np.repeat(np.arange(steps), config.packs_per_step),
+            micro_batch=np.tile(micro_batches, steps),
+            rank=np.tile(ranks, len(self) // config.dp),
+            cp_size=np.full(len(self), config.cp, np.int32),
+            bounds=self.bounds,
+            sample_ids=self.pieces,
+            sample_offsets=np.zeros(len(self.pieces), np.int64),
+            lengths=self.lengths,
+            padded_lengths=self.padded_lengths(config),
+        )
 
     def padded_lengths(self, config: PlanConfig) -> np.ndarray:
         padded = aligned(self.lengths, config.alignment)

@@ -1,13 +1,13 @@
 """From samples to pieces: the `--overlong` policies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import ranges
-from packprep.schedule import check_range
+from packprep.schedule import Schedule, check_range
 
 MAX_PIECES = 2**32
 
@@ -20,12 +20,20 @@ class Pieces:
     sample_ids: np.ndarray | None = None
     sample_offsets: np.ndarray | None = None
 
-    def origins(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sample of each of these pieces, and where in it the piece starts."""
-        ids = pieces if self.sample_ids is None else self.sample_ids[pieces]
+    def sample_bounds(self) -> np.ndarray:
+        """Where each sample's pieces start, and then their number."""
         if self.sample_offsets is None:
-            return ids, np.zeros(len(pieces), np.int64)
-        return ids, self.sample_offsets[pieces]
+            return np.arange(len(self.lengths) + 1)
+        return np.append(np.flatnonzero(self.sample_offsets == 0), len(self.lengths))
+
+    def with_origins(self, schedule: Schedule) -> Schedule:
+        """Turn a schedule's piece numbers into samples and offsets."""
+        pieces = schedule.sample_ids
+        if self.sample_ids is not None:
+            schedule = replace(schedule, sample_ids=self.sample_ids[pieces])
+        if self.sample_offsets is not None:
+            schedule = replace(schedule, sample_offsets=self.sample_offsets[pieces])
+        return schedule
 
 
 def kept_lengths(lengths: np.ndarray, config: PlanConfig) -> np.ndarray:
@@ -42,6 +50,8 @@ def kept_lengths(lengths: np.ndarray, config: PlanConfig) -> np.ndarray:
     flag = "--max-sample-len" if config.max_sample_len else "--seq-len"
     value = config.max_sample_len or config.seq_len
     aligned = "" if value == limit else f", of which alignment leaves {limit:,}"
+    if config.dynamic_cp and aligned:
+        aligned = f", which is {limit:,} on all {config.ranks} ranks"
     raise RowError(
         overlong[0],
         f"{lengths[overlong[0]]:,} tokens do not fit {flag} {value}{aligned} ({count} too long). "

@@ -15,8 +15,7 @@ from packprep.planner.waves import (
     Limit,
     Round,
     arrange,
-    deal_waves,
-    heaviest_first,
+    by_time,
 )
 from packprep.randomness import Purpose, permutation, stream
 from packprep.workers import run_tasks
@@ -45,9 +44,7 @@ class Steps:
 def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
     steps = len(packs) // config.packs_per_step
     if math.isinf(config.max_drift) or steps == 1:
-        waves = heaviest_first(packs.times(config)).reshape(-1, config.dp)
-        dealt = waves[np.argsort(deal_waves(steps, config.waves), kind="stable")]
-        grid = dealt.reshape(steps, config.waves, config.dp)
+        grid = by_time(packs.times(config), config)
         return Steps(_shuffle(grid, np.arange(steps), config), True)
 
     pieces_by_length = np.bincount(packs.lengths)

@@ -75,8 +75,16 @@ class Arrangement:
 
 def heaviest_first(times: np.ndarray) -> np.ndarray:
     bits = len(times).bit_length()
-    keys = ((times.max() - times) * (2 ** (62 - bits) / times.max())).astype(np.int64)
+    keys = ((times.max() - times) * (2 ** (62 - bits) / max(times.max(), 1))).astype(np.int64)
     return np.sort(keys << bits | np.arange(len(times))) & (2**bits - 1)
+
+
+def by_time(times: np.ndarray, config: PlanConfig) -> np.ndarray:
+    """The fastest waves, whatever their drift, as steps by micro-batches by DP ranks."""
+    steps = len(times) // config.packs_per_step
+    waves = heaviest_first(times).reshape(-1, config.dp)
+    dealt = waves[np.argsort(deal_waves(steps, config.waves), kind="stable")]
+    return dealt.reshape(steps, config.waves, config.dp)
 
 
 def deal_waves(steps: int, micro_batches: int) -> np.ndarray:

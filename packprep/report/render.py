@@ -1,15 +1,20 @@
 """A plan's figures as text and as JSON."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from packprep.config import PlanConfig
+from packprep.conflicts import flag
 from packprep.drift import NOISE
 from packprep.report.stats import Stats
 from packprep.store.manifest import Manifest
 from packprep.wording import counted
 
 NOTABLE_DRIFT_COST = 0.02
+_LAYOUT = ["pp", "vpp", "dynamic_cp", "min_cp", "micro_batches", "global_batch_size"]
+_LAYOUT += ["micro_batch_group", "scheduler", "no_shuffle", "window", "epochs"]
 
 
 def as_json(manifest: Manifest, stats: Stats) -> str:
@@ -24,11 +29,11 @@ def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
     )
     lines = [
         f"Plan {manifest.plan_id} in {folder} ({kind}, {counted(len(manifest.shards), 'shard')})",
-        f"  layout      --seq-len {config.seq_len} --dp {config.dp} --cp {config.cp} "
-        f"--tp {config.tp} --micro-batches {config.micro_batches}",
+        f"  layout      {_layout(config)}",
         f"  samples     {counts.samples:,}, as {counted(counts.pieces, 'piece')}",
         f"  tokens      {counts.tokens:,}, with {counted(counts.loss_tokens, 'target')}",
         f"  steps       {counts.steps:,}, with {counted(counts.packs, 'pack')} in all",
+        *(f"  {line}" for line in _shape(config, stats)),
         *(f"  {line}" for line in counts.changes()),
         "",
         f"  fill        {stats.fill:7.2%}  of the packs' capacity is real tokens",
@@ -36,9 +41,12 @@ def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
         f"  drift       {stats.drift:7.2f}  times a plain shuffle's; "
         f"the worst step, {stats.worst_drift:.2f} times its worst",
         "",
-        f"Simulated, with a crossover of {config.crossover:,.0f} tokens",
+        f"Simulated, with a crossover of {config.crossover:,.0f} tokens "
+        f"and --sync {config.sync_point}",
         f"  balance     {stats.balance:7.2%}  of the time ranks are busy",
         f"  efficiency  {stats.efficiency:7.2%}  of the time goes into real tokens",
+        f"  bound       {stats.efficiency * stats.time / stats.lower_bound:7.2%}  is the most "
+        f"that any plan could reach; this one takes {stats.above_bound:.2%} longer",
         f"  rank load   {load.least:7.2%}  to {load.most:.2%} of the mean, over the run",
         *(f"  {line}" for line in _drift_advice(manifest, stats)),
         "",
@@ -56,7 +64,14 @@ def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
 def summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float) -> str:
     """What `packprep plan` ends with."""
     counts = manifest.counts
-    packs = counted(manifest.settings.packs_per_step, "pack")
+    config = manifest.settings
+    packs = counted(config.packs_per_step, "pack")
+    if config.global_batch_size:
+        packs = counted(config.global_batch_size, "sample")
+    elif config.dynamic_cp:
+        packs = counted(config.waves, "wave")
+    if config.epochs > 1:
+        packs += f", in {config.epochs} epochs,"
     size = sum(shard.size for shard in manifest.shards)
     lines = [
         f"Read {counted(counts.samples_read, 'sample')} "
@@ -72,10 +87,27 @@ def summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float
     return "\n".join(lines)
 
 
+def _layout(config: PlanConfig) -> str:
+    """The flags that shape the run: the first four always, and the others where they are set."""
+    words = [f"{flag(name)} {getattr(config, name)}" for name in ("seq_len", "dp", "cp", "tp")]
+    for name in _LAYOUT:
+        if (value := getattr(config, name)) != getattr(PlanConfig, name):
+            words.append(flag(name) if value is True else f"{flag(name)} {value}")
+    return " ".join(words)
+
+
+def _shape(config: PlanConfig, stats: Stats) -> Iterator[str]:
+    if config.global_batch_size:
+        yield f"waves       {stats.micro_batches_per_step:.2f} in the mean step"
+    if config.dynamic_cp:
+        shares = (f"{share:.1%} on {size}" for size, share in stats.cp_sizes.items())
+        yield f"CP groups   {', '.join(shares)}, by tokens"
+
+
 def _drift_advice(manifest: Manifest, stats: Stats) -> list[str]:
     limit, lines = manifest.settings.max_drift, []
     # The planner works from an estimate of a plain shuffle, so it can miss this.
-    if stats.drift > NOISE * limit and manifest.counts.steps > 1:
+    if manifest.settings.limits_drift and stats.drift > NOISE * limit and manifest.counts.steps > 1:
         lines.append(f"The drift is above --max-drift {limit:g}.")
     if stats.drift_cost > NOTABLE_DRIFT_COST:
         lines.append(

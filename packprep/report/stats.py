@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from packprep.bound import least_times
 from packprep.config import PlanConfig
 from packprep.cost import piece_costs
 from packprep.drift import measure_drift
 from packprep.ragged import row_maxima, row_sums
 from packprep.schedule import Schedule, step_bounds
-from packprep.simulator import simulate
+from packprep.simulator import Timing, pipeline_times, simulate
 
 WORST_STEPS = 5
 
@@ -43,44 +44,78 @@ class Stats:
     worst_drift: float
     drift_cost: float
     time: float
+    lower_bound: float
+    above_bound: float
+    micro_batches_per_step: float
+    cp_sizes: dict[int, float]  # the share of the tokens that runs in groups of each size
     peak_tokens_per_rank: int
     rank_load: RankLoad
     worst_steps: list[StepStats]
 
 
 def measure(schedule: Schedule, config: PlanConfig) -> Stats:
-    busy = simulate(schedule, config).busy
-    time = float(busy.max(axis=1).sum())
+    timing = simulate(schedule, config)
+    busy, time = timing.busy / config.pp, float(timing.steps.sum())
     tokens = int(schedule.lengths.sum())
     padded = row_sums(schedule.padded_lengths, schedule.bounds)
-    useful = piece_costs(schedule.lengths, config).sum() / config.ranks
-    # With no limit on drift, waves would be runs of the same packs sorted by time.
-    unlimited = np.sort(busy[:, :: config.cp], axis=None)[config.dp - 1 :: config.dp].sum()
+    useful = piece_costs(schedule.lengths, config).sum() / config.ranks / config.pp
+    bound = _lower_bound(schedule, config)
     loads = busy.sum(axis=0) / busy.sum() * config.ranks
     drift, worst_drift = measure_drift(schedule)
     return Stats(
-        fill=tokens / (schedule.packs * config.seq_len),
+        fill=tokens / (len(busy) * config.dp * config.seq_len),
         padding=1 - tokens / int(padded.sum()),
         padding_tokens=int(padded.sum()) - tokens,
         balance=float(busy.sum() / config.ranks / time),
         efficiency=float(useful / time),
         drift=drift,
         worst_drift=worst_drift,
-        drift_cost=max(float(1 - unlimited / time), 0.0),
+        drift_cost=_drift_cost(timing, config),
         time=time,
+        lower_bound=bound,
+        above_bound=max(time / bound - 1, 0.0),
+        micro_batches_per_step=len(busy) / schedule.steps,
+        cp_sizes=_cp_sizes(schedule),
         peak_tokens_per_rank=int((padded // schedule.cp_size).max()),
         rank_load=RankLoad(
             least=float(loads.min()), most=float(loads.max()), deviation=float(loads.std())
         ),
-        worst_steps=_worst_steps(schedule, busy),
+        worst_steps=_worst_steps(schedule, timing, config),
     )
 
 
-def _worst_steps(schedule: Schedule, busy: np.ndarray) -> list[StepStats]:
+def _lower_bound(schedule: Schedule, config: PlanConfig) -> float:
+    """Sample-count steps keep their pieces. Token-budget ones can have any of their epoch's."""
+    if config.global_batch_size:
+        bounds = schedule.bounds[step_bounds(schedule)]
+        return float(least_times(schedule.lengths, bounds, config).sum())
+    epoch = schedule.lengths[: len(schedule.lengths) // config.epochs]
+    return float(least_times(epoch, np.array([0, len(epoch)]), config)[0]) * config.epochs
+
+
+def _drift_cost(timing: Timing, config: PlanConfig) -> float:
+    """With no limit on drift, waves would be runs of the same packs sorted by time."""
+    if not config.limits_drift or config.dynamic_cp:
+        return 0.0
+    times = np.sort(timing.busy[:, :: config.cp], axis=None)
+    if config.pp == 1:
+        unlimited = times[config.dp - 1 :: config.dp].sum()
+    else:  # whole steps would be such runs
+        waves = times.reshape(-1, config.dp)
+        unlimited = pipeline_times(waves, None, timing.wave_bounds, config).sum()
+    return max(float(1 - unlimited / timing.steps.sum()), 0.0)
+
+
+def _cp_sizes(schedule: Schedule) -> dict[int, float]:
+    sizes, level = np.unique(schedule.cp_size, return_inverse=True)
+    tokens = np.bincount(level, row_sums(schedule.lengths, schedule.bounds))
+    return dict(zip(sizes.tolist(), (tokens / tokens.sum()).tolist(), strict=True))
+
+
+def _worst_steps(schedule: Schedule, timing: Timing, config: PlanConfig) -> list[StepStats]:
     """The steps in which ranks wait the largest share of the time."""
-    firsts = np.flatnonzero(schedule.micro_batch[schedule.rank == 0] == 0)
-    times = np.add.reduceat(busy.max(axis=1), firsts)
-    balance = np.add.reduceat(busy.mean(axis=1), firsts) / times
+    times = timing.steps
+    balance = np.add.reduceat(timing.busy.mean(axis=1), timing.wave_bounds[:-1]) / config.pp / times
     bounds = schedule.bounds[step_bounds(schedule)]
     tokens, longest = row_sums(schedule.lengths, bounds), row_maxima(schedule.lengths, bounds)
     return [

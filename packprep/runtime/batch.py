@@ -36,8 +36,11 @@ class Step:
     `loss_scale`, and gradients that are averaged over ranks become those of the mean over targets.
     """
 
-    def __init__(self, index: int, batches: list[Batch], loss_tokens: int, ranks: int) -> None:
+    def __init__(
+        self, index: int, batches: list[Batch], loss_tokens: int, ranks: int, epoch: int = 0
+    ) -> None:
         self.index = index
+        self.epoch = epoch
         self.loss_tokens = loss_tokens
         self.loss_scale = ranks / max(loss_tokens, 1)
         self._batches = batches

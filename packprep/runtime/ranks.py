@@ -3,12 +3,15 @@
 import operator
 import os
 from dataclasses import dataclass
+from itertools import product
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from packprep.config import PlanConfig
 from packprep.errors import ConfigError
+
+CpGroups = dict[int, ProcessGroup]  # by size, for the sizes above 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +39,8 @@ def rank_from_numbers(
     return int(dp_rank * config.cp + cp_rank)
 
 
-def rank_from_groups(config: PlanConfig, groups: ParallelGroups) -> tuple[int, ProcessGroup | None]:
-    """This process's rank in the plan, and its CP group if it has one."""
+def rank_from_groups(config: PlanConfig, groups: ParallelGroups) -> tuple[int, CpGroups]:
+    """This process's rank in the plan, and its CP groups."""
     if not _distributed():
         if _job_size() not in (None, 1):
             raise ConfigError(
@@ -47,42 +50,49 @@ def rank_from_groups(config: PlanConfig, groups: ParallelGroups) -> tuple[int, P
             )
         if config.ranks > 1:
             raise _mismatch(config, "this process runs alone, with no dp_rank= given")
-        return 0, None
+        return 0, {}
 
     tp, pp = (dist.get_world_size(group) if group else 1 for group in (groups.tp, groups.pp))
     if groups.tp and tp != config.tp:
         raise _mismatch(config, f"the TP group has {tp} ranks, and the plan has --tp {config.tp}")
-    if pp > 1:
-        raise _mismatch(config, f"the PP group has {pp} ranks, and the plan has no pipeline")
-    size = dist.get_world_size(groups.dp_cp) if groups.dp_cp else dist.get_world_size() // tp
+    if groups.pp and pp != config.pp:
+        raise _mismatch(config, f"the PP group has {pp} ranks, and the plan has --pp {config.pp}")
+    size = dist.get_world_size(groups.dp_cp) if groups.dp_cp else dist.get_world_size() // tp // pp
     if size != config.ranks:
         raise _mismatch(config, f"this job has {size} ranks for DP and CP")
     if size == 1:
-        return 0, None
-    if tp > 1 and not groups.dp_cp:
-        raise ConfigError("With a TP group, the whole job is not the DP and CP group. Pass dp_cp=.")
+        return 0, {}
+    if tp * pp > 1 and not groups.dp_cp:
+        raise ConfigError(
+            "With a TP or PP group, the whole job is not the DP and CP group. Pass dp_cp=."
+        )
     rank = dist.get_rank(groups.dp_cp)
-    return rank, _cp_group(config, groups, rank)
+    return rank, _cp_groups(config, groups, rank)
 
 
-def _cp_group(config: PlanConfig, groups: ParallelGroups, rank: int) -> ProcessGroup | None:
+def _cp_groups(config: PlanConfig, groups: ParallelGroups, rank: int) -> CpGroups:
     dp_cp = groups.dp_cp or dist.group.WORLD
-    ranks, first = dist.get_process_group_ranks(dp_cp), rank - rank % config.cp
-    own = ranks[first : first + config.cp]
-    if groups.cp and (given := dist.get_process_group_ranks(groups.cp)) != own:
-        raise _mismatch(config, f"the CP group has the ranks {given} instead of {own}")
-    if config.cp == 1:
-        return None
-    if groups.cp or config.dp == 1:
-        return groups.cp or dp_cp
+    assert dp_cp is not None
+    ranks = dist.get_process_group_ranks(dp_cp)
+    found: CpGroups = {config.ranks: dp_cp}
+    if groups.cp:
+        own = ranks[rank - rank % config.cp :][: config.cp]
+        if (given := dist.get_process_group_ranks(groups.cp)) != own:
+            raise _mismatch(config, f"the CP group has the ranks {given} instead of {own}")
+        found[config.cp] = groups.cp
+    missing = [size for size in config.cp_sizes if size > 1 and size not in found]
     # Every rank of the job creates every group, in one order. Creating a group among its members
     # alone hangs when they do not belong to equally many groups already.
-    every = [ranks[start : start + config.cp] for start in range(0, len(ranks), config.cp)]
-    if len(ranks) < dist.get_world_size():
-        every = [own] * dist.get_world_size()
-        dist.all_gather_object(every, own)
-    created = {members: dist.new_group(members) for members in sorted(set(map(tuple, every)))}
-    return created[tuple(own)]
+    every = [ranks]
+    if missing and len(ranks) < dist.get_world_size():
+        every = [ranks] * dist.get_world_size()
+        dist.all_gather_object(every, ranks)
+    for size, members in product(missing, sorted(set(map(tuple, every)))):
+        for start in range(0, len(members), size):
+            group = dist.new_group(members[start : start + size])
+            if ranks[rank] in members[start : start + size]:
+                found[size] = group
+    return {size: found[size] for size in config.cp_sizes if size > 1}
 
 
 def _job_size() -> int | None:

@@ -3,7 +3,9 @@
 import logging
 import operator
 import os
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any, get_args
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from packprep.config import PlanConfig
 from packprep.errors import ConfigError, PlanError
 from packprep.runtime.batch import Batch, Step
-from packprep.runtime.ranks import ParallelGroups, rank_from_groups, rank_from_numbers
+from packprep.runtime.ranks import CpGroups, ParallelGroups, rank_from_groups, rank_from_numbers
 from packprep.runtime.slots import CpLayout, lay_out
 from packprep.store.discovery import Paths
 from packprep.store.plan import Pack, Plan
@@ -58,6 +60,7 @@ class PackedReader:
         self._plan.find_corpus(corpus)
         self._cp_layout, self._pad_id = cp_layout, pad_id
         self._next, self._exhausted = 0, False
+        self._epoch_ends = list(accumulate(self._plan.manifest.epoch_steps))
 
         has_ranks = dp_rank is not None or cp_rank is not None
         has_sizes = dp_size is not None or cp_size is not None
@@ -67,9 +70,9 @@ class PackedReader:
             if not has_ranks and self.config.ranks > 1:
                 raise ConfigError("Sizes alone would make every process rank 0. Pass dp_rank= too.")
             rank = rank_from_numbers(self.config, dp_rank or 0, cp_rank or 0, dp_size, cp_size)
-            self._rank, self._cp_group = rank, None
+            self._rank, self._cp_groups = rank, CpGroups()
         else:
-            self._rank, self._cp_group = rank_from_groups(self.config, groups or ParallelGroups())
+            self._rank, self._cp_groups = rank_from_groups(self.config, groups or ParallelGroups())
 
     @property
     def config(self) -> PlanConfig:
@@ -86,7 +89,8 @@ class PackedReader:
             raise IndexError(f"Step {index} is not in the plan, which has {len(self):,} steps.")
         index %= len(self)
         packs, loss_tokens = self._plan.read_step(index, self._rank)
-        return Step(index, [self._batch(pack) for pack in packs], loss_tokens, self.config.ranks)
+        epoch = bisect_right(self._epoch_ends, index)
+        return Step(index, list(map(self._batch, packs)), loss_tokens, self.config.ranks, epoch)
 
     def __iter__(self) -> Iterator[Step]:
         """Go on from the saved position. After a loop that ran to the end, start again."""
@@ -136,16 +140,17 @@ class PackedReader:
         self._next, self._exhausted = int(step), False
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_cp_group": None}  # a group belongs to its process
+        return {**vars(self), "_cp_groups": {}}  # a group belongs to its process
 
     def _batch(self, pack: Pack) -> Batch:
-        cp_rank = self._rank - int(pack.schedule.rank[0])
-        slots = lay_out(pack, cp_rank, self._cp_layout, self._pad_id, self.config.pack_alignment)
+        cp_rank, size = self._rank - int(pack.schedule.rank[0]), int(pack.schedule.cp_size[0])
+        filler_length = self.config.pack_alignment_for(size)
+        slots = lay_out(pack, cp_rank, self._cp_layout, self._pad_id, filler_length)
         return Batch(
             **{name: torch.from_numpy(array) for name, array in vars(slots).items()},
             max_seqlen=int(np.diff(slots.cu_seqlens_padded).max()),
-            cp_size=int(pack.schedule.cp_size[0]),
-            cp_group=self._cp_group,
+            cp_size=size,
+            cp_group=self._cp_groups.get(size),
         )
 
 

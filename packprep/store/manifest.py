@@ -12,7 +12,7 @@ from packprep.config import PlanConfig
 from packprep.errors import PlanError
 from packprep.wording import counted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 PACKS = "packs"
 SHARD_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.arrow")
@@ -42,7 +42,7 @@ class Shard:
 
 @dataclass(frozen=True, kw_only=True)
 class Counts:
-    """What the plan holds, and what became of the rest of the corpus."""
+    """What the plan holds over all epochs, and what became of the corpus in each."""
 
     samples: int
     tokens: int
@@ -75,7 +75,7 @@ class Counts:
             (self.truncated_samples, f"Truncated {{}}, {lost}.", "overlong sample"),
             (self.split_samples, "Split {}, losing nothing.", "overlong sample"),
             (self.samples_without_targets, "Found {} with no target.", "sample"),
-            (self.filler_packs, "Added {}, as there are fewer pieces than packs.", "filler pack"),
+            (self.filler_packs, "Added {} for ranks that a step has no piece for.", "filler pack"),
         ]
         return [text.format(counted(number, noun)) for number, text, noun in kinds if number]
 
@@ -87,7 +87,8 @@ class Manifest:
     settings: PlanConfig
     token_type: str | None
     counts: Counts
-    coverage: int
+    epoch_steps: list[int]
+    coverage: int  # of each epoch
     sources: list[Source]
     shards: list[Shard]
 
@@ -119,10 +120,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
         version = fields["format_version"]
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise PlanError(
                 f"{path}: the plan has format version {version!r}, and this release reads "
-                f"version {FORMAT_VERSION}. Upgrade packprep."
+                f"versions 1 to {FORMAT_VERSION}. Upgrade packprep."
             )
         if fields.pop("checksum") != _digest(fields):
             raise damaged(path, "its checksum does not match its content")
@@ -140,12 +141,14 @@ def damaged(place: object, problem: str) -> PlanError:
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
+    """Version 1 lacks `epoch_steps` and some settings, whose defaults describe it."""
     manifest = Manifest(
         plan_id=fields["plan_id"],
         release=fields["release"],
         settings=PlanConfig.from_json(fields["settings"]),
         token_type=fields["token_type"],
         counts=Counts(**fields["counts"]),
+        epoch_steps=list(fields.get("epoch_steps", [fields["counts"]["steps"]])),
         coverage=int(fields["coverage"], 16),
         sources=[Source(**source) for source in fields["sources"]],
         shards=[Shard(**shard) for shard in fields["shards"]],
@@ -157,6 +160,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         step += shard.steps
     if step != manifest.counts.steps:
         raise ValueError("the shards do not hold every step")
+    if step != sum(manifest.epoch_steps) or len(manifest.epoch_steps) != manifest.settings.epochs:
+        raise ValueError("the epochs do not hold every step")
     return manifest
 
 

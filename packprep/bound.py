@@ -1,0 +1,105 @@
+"""A lower bound on the simulated time of any plan. `docs/inspect.md` gives the argument."""
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.cost import attention, pack_times
+from packprep.ragged import bounds_of, ranges, row_sums, runs
+
+_CHUNK = 2**20  # pieces
+
+
+def least_times(lengths: np.ndarray, bounds: np.ndarray, config: PlanConfig) -> np.ndarray:
+    """For each set of pieces, a time that no placement of them in waves can beat."""
+    times = []
+    for start, stop in runs(bounds, _CHUNK):
+        own = bounds[start : stop + 1]
+        times.append(_least_times(lengths[own[0] : own[-1]], own - own[0], config))
+    return np.concatenate(times)
+
+
+def least_waves(lengths: np.ndarray, bounds: np.ndarray, config: PlanConfig) -> np.ndarray:
+    """For each set of pieces, a number of waves that it needs."""
+    tokens, _ = _smallest_groups(lengths, config)
+    waves = -(-row_sums(tokens, bounds) // _wave_capacity(config))
+    packs = config.ranks // config.cp_sizes[0]
+    if config.max_samples_per_pack:
+        waves = np.maximum(waves, -(-np.diff(bounds) // (packs * config.max_samples_per_pack)))
+    if not config.dynamic_cp:
+        waves = np.maximum(waves, -(-row_sums(2 * tokens > config.capacity, bounds) // packs))
+    return waves + -waves % (config.waves or config.wave_multiple)
+
+
+def _wave_capacity(config: PlanConfig) -> int:
+    return max(config.capacity_for(size) * (config.ranks // size) for size in config.cp_sizes)
+
+
+def _smallest_groups(lengths: np.ndarray, config: PlanConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Each piece's least padded length, and the least size of its group."""
+    sizes = config.cp_sizes
+    level = np.searchsorted([config.capacity_for(size) for size in sizes], lengths)
+    alignments = np.array([config.alignment_for(size) for size in sizes])
+    return lengths + -lengths % alignments[level], np.array(sizes)[level]
+
+
+def _least_times(lengths: np.ndarray, bounds: np.ndarray, config: PlanConfig) -> np.ndarray:
+    waves, firsts = least_waves(lengths, bounds, config), bounds[:-1]
+    sets = np.repeat(np.arange(len(firsts)), np.diff(bounds)) << 32
+    lengths = sets - np.sort(sets - lengths)  # longest first in each set
+    tokens, sizes = _smallest_groups(lengths, config)
+    squares = attention(tokens, config.sliding_windows)
+    costs = tokens + squares / config.crossover
+    # A piece's attention hides at most the exchange of a full pack.
+    rates = config.cp_exchange * (sizes - 1)
+    hides = np.minimum(costs - tokens, rates.max() * config.largest_capacity)
+    exposed = np.maximum(np.add.reduceat(rates * tokens - hides, firsts), 0)
+    work = (np.add.reduceat(costs, firsts) + exposed) / config.ranks
+    # No group is quicker than the largest would be with the padding of the smallest.
+    alone = pack_times(tokens, squares, config.cp_sizes[-1], config) - config.launch_cost
+    if config.dynamic_cp and config.cp_exchange > 1:  # unless the exchange outweighs the work
+        alone = costs / config.ranks
+
+    if config.sync_point == "pipeline":
+        return _pipeline(work, alone[firsts], waves, config)
+    time = np.maximum(work, alone[firsts])
+    if config.sync_point == "micro-batch":
+        time = np.maximum(time, _by_waves(tokens, costs, alone, bounds, config))
+    return time + config.launch_cost * waves
+
+
+def _by_waves(
+    tokens: np.ndarray, costs: np.ndarray, alone: np.ndarray, bounds: np.ndarray, config: PlanConfig
+) -> np.ndarray:
+    """The k slowest waves hold at most k waves' tokens, so the next one has a piece this long.
+
+    Each of them lasts as long as that piece, and the other waves share what they cannot hold.
+    """
+    room, starts = _wave_capacity(config), bounds_of(tokens)
+    cost_starts = np.append(0, np.cumsum(costs))
+    counts = -(-np.diff(starts[bounds]) // room)
+    own = np.repeat(np.arange(len(counts)), counts)
+    begin = starts[bounds[own]] + ranges(0, counts) * room
+    longest = alone[np.searchsorted(starts, begin, side="right") - 1]
+    firsts = bounds_of(counts)[:-1]
+    heads = np.cumsum(longest)
+    heads -= (heads - longest)[firsts][own]
+    end, last = np.minimum(begin + room, starts[bounds[own + 1]]), bounds[own + 1]
+    rest = cost_starts[last] - np.interp(end, starts, cost_starts)
+    rate = 1 + config.cp_exchange * (config.cp_sizes[0] - 1)
+    rest = np.maximum(rest, rate * (starts[last] - end))
+    return np.maximum.reduceat(heads + rest / config.ranks, firsts)
+
+
+def _pipeline(
+    work: np.ndarray, longest: np.ndarray, waves: np.ndarray, config: PlanConfig
+) -> np.ndarray:
+    """The busiest rank's stage load, and the least that filling and draining can add."""
+    launch, later = config.launch_cost, config.pp - 1
+    if config.vpp > 1:
+        load = work + launch * (waves + later / config.vpp)
+    else:
+        # The bubble is at least a forward pass of the heaviest pack, and of the first.
+        count = config.waves or np.maximum(waves, np.sqrt(later * work / 3 / max(launch, 1e-9)))
+        bubble = later * (work / count + 2 * launch) / 3
+        load = work + launch * np.maximum(waves, count) + bubble
+    return np.maximum(load / config.pp, longest + launch)

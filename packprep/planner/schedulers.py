@@ -1,0 +1,66 @@
+"""The schedulers by name, and how one is run over many steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.errors import ConfigError
+from packprep.planner.custom import StepScheduler, run_by_step
+from packprep.planner.fixed import balanced
+from packprep.planner.placement import Batches, Scheduler, assemble
+from packprep.planner.reference import dp_balanced, unpacked
+from packprep.ragged import runs
+from packprep.schedule import Schedule, chain_schedules
+from packprep.workers import run_tasks
+
+SCHEDULERS: dict[str, Scheduler] = {
+    "balanced": balanced,
+    "dp_balanced": dp_balanced,
+    "unpacked": unpacked,
+}
+_BUILT_IN = frozenset(SCHEDULERS)
+
+TASK = 2**14  # pieces
+
+
+def register_scheduler(name: str, scheduler: StepScheduler) -> None:
+    """Make `PlanConfig(scheduler=name)` call `scheduler(lengths, config)` for each step.
+
+    It returns the step's waves. A wave is a list of packs in the order of their ranks, and a pack
+    is a list of indices into `lengths`, or with dynamic CP a pair of its group's size and that
+    list. Ranks and waves that it leaves out get fillers. It may be called from several threads.
+    """
+    if not isinstance(name, str) or not name or name in _BUILT_IN:
+        raise ConfigError(f"A scheduler cannot be named {name!r}. Choose another name.")
+    if not callable(scheduler):
+        raise ConfigError(f"The scheduler {name} is {scheduler!r}. Pass a function.")
+    SCHEDULERS[name] = partial(run_by_step, scheduler)
+
+
+def find_scheduler(name: str) -> Scheduler:
+    if name not in SCHEDULERS:
+        raise ConfigError(
+            f"There is no scheduler named {name!r}. Use one of {', '.join(SCHEDULERS)}, or add it "
+            "with packprep.register_scheduler."
+        )
+    return SCHEDULERS[name]
+
+
+def schedule_steps(
+    batches: Batches,
+    pieces: np.ndarray,
+    place: Callable[[Batches, slice], np.ndarray],
+    config: PlanConfig,
+    workers: int,
+) -> Schedule:
+    """Place runs of steps on all cores. `place` also gets the run's slice of the pieces."""
+
+    def work(steps: Sequence[int]) -> Schedule:
+        part, own = batches.part(*steps), slice(*batches.bounds[list(steps)])
+        schedule = assemble(part, place(part, own), config)
+        return replace(schedule, sample_ids=pieces[own][schedule.sample_ids])
+
+    return chain_schedules(list(run_tasks(work, runs(batches.bounds, TASK), workers)))
