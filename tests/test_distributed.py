@@ -18,6 +18,8 @@ PLANS = {
     "dp2-cp2": {"dp": 2, "cp": 2},
     "cp2-tp2": {"cp": 2, "tp": 2},
     "dp2-cp2-tp2": {"dp": 2, "cp": 2, "tp": 2},
+    "dynamic": {"dp": 4, "dynamic_cp": True, "global_batch_size": 3},
+    "dynamic-pp2": {"dp": 2, "cp": 2, "pp": 2, "dynamic_cp": True, "global_batch_size": 7},
     "dp8": {"dp": 8},
     "dp2": {"dp": 2},
 }
@@ -55,6 +57,22 @@ def check_replay(reader, twin, dp_cp, cp_ranks):
         assert targets == step.loss_tokens
 
 
+def check_dynamic(reader, dp_cp):
+    ranks, sizes = dist.get_process_group_ranks(dp_cp), set()
+    for step in reader:
+        for batch in step:
+            real = (~batch.padding_mask).sum()
+            sizes.add(batch.cp_size)
+            if batch.cp_size > 1:
+                first = dist.get_rank(dp_cp) // batch.cp_size * batch.cp_size
+                assert (
+                    dist.get_process_group_ranks(batch.cp_group) == ranks[first:][: batch.cp_size]
+                )
+                dist.all_reduce(real, group=batch.cp_group)
+            assert real == batch.cu_seqlens[-1] * (batch.sample_ids[0] >= 0)
+    assert len(sizes) > 1
+
+
 def four_ranks(rank):
     dist.new_group([0, 3])  # CP neighbours now belong to unequal numbers of groups
     tp = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
@@ -66,6 +84,8 @@ def four_ranks(rank):
     reader = PackedReader("cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, tp=tp))
     twin = PackedReader("cp2-tp2", cp_rank=rank // 2)
     check_replay(reader, twin, dp_cp, [rank % 2, rank % 2 + 2])
+
+    check_dynamic(PackedReader("dynamic"), dist.group.WORLD)
 
     refused = [
         ("dp8", {}, "has 4 ranks"),
@@ -88,6 +108,7 @@ def eight_ranks(rank):
     cp_ranks = [rank & ~2, rank | 2]
     reader = PackedReader("dp2-cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, tp=tp))
     check_replay(reader, twin, dp_cp, cp_ranks)
+    check_dynamic(PackedReader("dynamic-pp2", groups=ParallelGroups(dp_cp=dp_cp, pp=tp)), dp_cp)
     if rank % 2 == 0:  # with its CP group given, a reader waits for no other rank
         groups = ParallelGroups(dp_cp=dp_cp, cp=reader[0][0].cp_group)
         check_replay(PackedReader("dp2-cp2-tp2", groups=groups), twin, dp_cp, cp_ranks)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from corpora import long_tailed
 
-from packprep import PlanConfig
+from packprep import PlanConfig, make_schedule
 from packprep.drift import Mix
-from packprep.planner import packing, waves
+from packprep.planner import packing, patterns, waves
 from packprep.planner.in_order import pack_in_order
 from packprep.planner.rounding import round_to_steps
 
@@ -91,3 +91,19 @@ assert packprep.make_schedule([5, 3, 8], packprep.PlanConfig(seq_len=8, micro_ba
 """
     environment = {name: value for name, value in os.environ.items() if "NUMBA" not in name}
     subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+@pytest.mark.parametrize("capacity, slots", [(96, 3), (96, 4), (3001, 3)])
+def test_patterns_find_the_exact_fits_that_greedy_packing_misses(capacity, slots):
+    # The corpus is full packs cut at random, so a fill of 1 is possible.
+    parts = np.random.default_rng(0).dirichlet([6] * slots, 8000)
+    lengths = np.diff(np.rint(parts.cumsum(axis=1) * capacity), prepend=0).astype(np.int32).ravel()
+    lengths = lengths[lengths > 0]
+    config = PlanConfig(seq_len=capacity, micro_batches=1, max_samples_per_pack=slots)
+    packs = patterns.pack_by_patterns(lengths, slots, config)
+    assert sorted(packs.pieces) == list(range(len(lengths)))
+    assert all(sum(pack) <= capacity and 0 < len(pack) <= slots for pack in as_lists(packs))
+    (greedy,) = packing.pack_pieces(lengths, config, packing.MIXED, 1)
+    assert make_schedule(lengths, config).packs == min(len(packs), len(greedy))
+    if capacity <= 512:  # a larger one is solved with rounded lengths
+        assert len(packs) < min(len(greedy), 8020)

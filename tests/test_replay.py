@@ -37,15 +37,16 @@ def random_file(rng, count, with_masks):
 
 
 def random_plan(rng):
-    tp = rng.choice([1, 1, 2])
+    tp, dp = rng.choice([1, 1, 2]), rng.choice([1, 2, 3])
     config = PlanConfig(
         seq_len=rng.choice([48, 97, 192]),
-        dp=rng.choice([1, 2, 3]),
+        dp=dp,
+        dynamic_cp=dp > 1 and rng.random() < 0.4,
         cp=rng.choice([1, 2, 3]),
         tp=tp,
         sequence_parallel=tp > 1,
         pad_multiple=rng.choice([1, 1, 8]),
-        micro_batches=rng.choice([1, 2, 4]),
+        **{rng.choice(["micro_batches", "global_batch_size"]): rng.choice([1, 2, 4])},
         max_samples_per_pack=rng.choice([None, None, 3]),
         max_sample_len=rng.choice([None, 24, 11]),
         overlong=rng.choice(["split", "split", "truncate", "drop"]),
@@ -63,11 +64,11 @@ def random_plan(rng):
     return config, [oracle.sample_of(row, config.append_eos) for row in rows]
 
 
-def wanted_slots(pieces, samples, config, pad_id):
+def wanted_slots(pieces, samples, config, cp, pad_id):
     """Each piece's slots, as tuples in the order of `SLOT`."""
-    padded = oracle.padded_lengths([length for _, _, length in pieces], config)
+    padded = oracle.padded_lengths([length for _, _, length in pieces], config, cp)
     if not pieces:
-        size = next(n for n in range(1, 999) if oracle.is_aligned_pack(n, config))
+        size = next(n for n in range(1, 999) if oracle.is_aligned_pack(n, config, cp))
         return [[(pad_id, -100, position, 0, True, 0) for position in range(size)]]
     slots = []
     for number, (sample, offset, length) in enumerate(pieces):
@@ -103,30 +104,34 @@ def test_all_ranks_rebuild_the_corpus(seed, small_shards, cli):
         for c in range(config.cp)
     }
 
-    seen, all_targets = {c: [] for c in range(config.cp)}, 0
+    seen, all_targets = [], 0
     for steps in zip(*readers.values(), strict=True):
         targets = 0
-        for (_, cp_rank), step in zip(readers, steps, strict=True):
-            assert len(step) == config.micro_batches
-            for batch in step:
+        for rank, step in enumerate(steps):
+            assert len(step) == (config.micro_batches or len(steps[0]))
+            for wave, batch in enumerate(step):
+                cp, cp_rank = batch.cp_size, rank % batch.cp_size
+                first = steps[rank - cp_rank][wave]
+                assert (first.cp_size, first.sample_ids.tolist()) == (cp, batch.sample_ids.tolist())
                 origins = zip(batch.sample_ids.tolist(), batch.sample_offsets.tolist(), strict=True)
                 pieces = [(*origin, length_of[origin]) for origin in origins if origin[0] != -1]
-                slots = wanted_slots(pieces, samples, config, pad_id)
+                slots = wanted_slots(pieces, samples, config, cp, pad_id)
                 got = list(zip(*(getattr(batch, name).tolist() for name in SLOT), strict=True))
-                assert got == oracle.cp_share(slots, config.cp, cp_rank, layout)
+                assert got == oracle.cp_share(slots, cp, cp_rank, layout)
                 assert tuple(getattr(batch, name).dtype for name in SLOT) == TYPES
                 padded = list(map(len, slots))
                 real = [length for _, _, length in pieces] or padded
                 assert batch.cu_seqlens.tolist() == [0, *accumulate(real)]
                 assert batch.cu_seqlens_padded.tolist() == [0, *accumulate(padded)]
                 assert batch.cu_seqlens.dtype == batch.cu_seqlens_padded.dtype == torch.int32
-                assert (batch.max_seqlen, batch.cp_size) == (max(padded), config.cp)
-                seen[cp_rank] += pieces
+                assert batch.max_seqlen == max(padded)
+                assert cp in oracle.group_sizes(config)
+                seen += pieces * (cp_rank == 0)
                 targets += sum(slot[3] for piece in slots for slot in piece) * (cp_rank == 0)
         assert {step.loss_tokens for step in steps} == {targets}
         assert {step.loss_scale for step in steps} == {len(readers) / max(targets, 1)}
         all_targets += targets
-    assert all(sorted(pieces) == planned for pieces in seen.values())
+    assert sorted(seen) == planned
 
     counts = json.loads(Path("plan/manifest.json").read_text())["counts"]
     labels = [label for _, own in samples for label in own]

@@ -174,7 +174,7 @@ def test_damaged_and_foreign_plans(command, cli, small_shards):
     manifest, (first, second) = Path("plan/manifest.json"), sorted(Path("plan/packs").iterdir())
     text, shard = manifest.read_text(), first.read_bytes()
     faults = [
-        (manifest, json.dumps({"format_version": 2}).encode(), "format version 2"),
+        (manifest, json.dumps({"format_version": 3}).encode(), "format version 3"),
         (manifest, text.replace('"dp": 1', '"dp": 2').encode(), "checksum does not match"),
         (manifest, text[:99].encode(), "cannot be read"),
         (manifest, b"[]", "cannot be read"),
@@ -255,9 +255,10 @@ def test_a_change_that_the_probe_misses_is_caught_when_read(step, cli, monkeypat
     assert "has changed" in cli("verify plan", 1).stderr
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["whole", "index"])
-def test_plans_and_states_of_format_1_still_open(name, cli):
-    stored = Path(__file__).parent / "stored" / "format-1"
+def test_stored_plans_and_states_still_open(name, version, cli):
+    stored = Path(__file__).parent / "stored" / f"format-{version}"
     wanted = json.loads((stored / "replay.json").read_text())
     corpus = stored / "corpus.arrow" if name == "index" else None
     assert replay(stored / name, dp_rank=1, cp_rank=1, corpus=corpus) == wanted["steps"]

@@ -75,17 +75,17 @@ def _solve(counts: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]:
                     if counts[size] and prices[size] + worth[k - 1, room - size] > best:
                         best, chosen = prices[size] + worth[k - 1, room - size], size
                 worth[k, room], choice[k, room] = best, chosen
-        gain, room = worth[slots, rows - 1] - 1, rows - 1
+        gain, rest = worth[slots, rows - 1] - 1, rows - 1
         if gain < 1e-6:
             break
         for k in range(slots, 0, -1):
-            entering[k - 1] = choice[k, room]
-            room -= int(choice[k, room])
+            entering[k - 1] = choice[k, rest]
+            rest -= int(choice[k, rest])
         leaving = 0
         for row in range(1, rows):
             column[row] = 0.0
-            for size in entering:
-                column[row] += inverse[row, size]
+            for slot in range(slots):
+                column[row] += inverse[row, entering[slot]]
             if column[row] > 1e-7 and (
                 leaving == 0 or amounts[row] * column[leaving] < amounts[leaving] * column[row]
             ):

@@ -69,10 +69,10 @@ def _check_places(part: Schedule, before: tuple[int, int, int], config: PlanConf
     new_wave = end == config.ranks
     new_step = new_wave & (part.step == step + 1) & (part.micro_batch == 0)
     follows = (part.step == step) & (part.micro_batch == micro_batch + new_wave)
-    require(new_step | follows, "it is out of order")
     require(np.isin(part.cp_size, config.cp_sizes), "its group has a size that is not allowed")
     covers = (part.rank == end % config.ranks) & (part.rank % part.cp_size == 0)
     require(covers & (ends <= config.ranks), "its wave does not cover every rank once")
+    require(new_step | follows, "it is out of order")
     whole = _is_whole(micro_batch + 1, config) | (step < 0)
     require(~new_step | whole, "the step before it has a wrong number of micro-batches")
 

@@ -20,6 +20,7 @@ _LEVEL, _WAVE, _PIECES = range(3)  # columns of `packs`
 _LOWER = 0.99  # ceilings start below the estimate, as they can only rise
 _RISE = 1.004
 _LASTING = 0.15  # the part of a draft's imbalance that polishing is expected to leave
+_CLOSE = 1.01
 _FEW = 128  # pieces: with fewer, drafts are cheap and their times erratic
 
 
@@ -48,16 +49,23 @@ def draft_steps(
     scores = np.full((len(bounds) - 1, len(drafts)), np.inf)
     for step in range(len(scores)):
         first, own = bounds[step], loads[bounds[step] : bounds[step + 1]]
-        home, work = np.empty(len(own), np.int64), 0.0
+        home, work = np.empty(len(own), np.int64), np.zeros(len(groups))
         for piece in range(len(own)):
-            work += own[piece, 0, COST] / ranks
+            for level in range(len(groups)):
+                work[level] += own[piece, level, COST] / ranks
         waves, best, stale, tries = wave_ranges[step, 0], np.inf, 0, 0
-        while waves <= wave_ranges[step, 1] and work + launch * waves < best:
-            before, found = best, False
+        while waves <= wave_ranges[step, 1] and work[0] + launch * waves < best:
+            before, found, by_level = best, False, np.zeros(len(groups))
             for recipe in recipes:
                 rule, least = int(recipe[RULE]), int(recipe[LEAST])
-                if rule == IS_FULLEST and found and len(own) >= _FEW:
+                if work[least] + launch * waves >= best:
                     continue
+                # With many pieces, one recipe tells what the others at its level would give.
+                if len(own) >= _FEW and (
+                    found if rule == IS_FULLEST else by_level[least] > _CLOSE * best
+                ):
+                    continue
+                by_level[least] = by_level[least] or np.inf
                 floors, levels = _ceilings(own, groups, ranks, waves, least, recipe[TILT], by_rank)
                 packs = _lay_out(own, groups, ranks, waves, least, floors, levels, home)
                 lanes = len(packs) // waves if by_rank else len(packs)
@@ -70,6 +78,7 @@ def draft_steps(
                 if empty and len(groups) > 1 and slots >= len(own):
                     score *= 1.5  # larger groups leave no rank idle
                 found, best, worst = True, min(best, score), 0
+                by_level[least] = min(by_level[least], score)
                 for k in range(len(drafts)):
                     if scores[step, k] == score:
                         worst = k

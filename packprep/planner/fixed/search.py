@@ -53,5 +53,5 @@ def _recipes(config: PlanConfig) -> np.ndarray:
     if _is_small(config):
         rules += [(HAS_TIME, 0), (IS_FULLEST, 1)]
     levels = range(len(config.cp_sizes))
-    recipes = [(*rule, level) for level in levels for rule in rules]
-    return np.array([*recipes, *((IS_FULLEST, 0, level) for level in levels)], np.float64)
+    recipes = [(*rule, level) for rule in rules for level in levels]
+    return np.array([*recipes, *((IS_FULLEST, 0, level) for level in reversed(levels))], np.float64)
