@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter, defaultdict
-from itertools import accumulate, pairwise, product
+from functools import cache
+from itertools import accumulate, combinations, pairwise, product
 
 
 def sample_of(row, append_eos=None):
@@ -259,6 +260,29 @@ def best_time(lengths, config):
                     busy[rank] += time - launch
                 best = min(best, max(busy) + launch * max(Counter(ranks).values()))
     return best
+
+
+def best_dynamic_time(lengths, config):
+    """The same with dynamic CP, for ranks that are a power of two and wait after each wave."""
+
+    def splits(pieces):
+        for size in range(len(pieces) + 1):
+            for part in combinations(pieces, size):
+                yield part, tuple(i for i in pieces if i not in part)
+
+    @cache
+    def wave(pieces, cp):
+        padded = padded_lengths([lengths[i] for i in pieces], config, cp)
+        fits = sum(padded) <= config.seq_len // config.cp * cp
+        halves = [max(wave(a, cp // 2), wave(b, cp // 2)) for a, b in splits(pieces) if cp > 1]
+        return min([pack_time(padded, cp, config) if fits else float("inf"), *halves])
+
+    @cache
+    def step(pieces):
+        times = [wave(a, config.dp * config.cp) + step(b) for a, b in splits(pieces) if a]
+        return min(times, default=0)
+
+    return step(tuple(range(len(lengths))))
 
 
 def drift(schedule, shuffles=8):

@@ -55,23 +55,25 @@ def test_balanced_is_never_slower_than_megatrons_rule_nor_quicker_than_the_bound
         assert oracle.step_times(make_schedule(lengths, config), config)[0] <= limit * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("sync", ["micro-batch", "step"])
-def test_small_steps_are_near_the_optimum(sync):
+@pytest.mark.parametrize("settings", [{}, {"sync": "step"}, {"dynamic_cp": True}])
+def test_small_steps_are_near_the_optimum(settings):
     gaps = []
     for seed in range(100):
         rng = random.Random(seed)
-        layout = {"dp": rng.choice([2, 3, 4]), "cp": rng.choice([1, 2, 8]), "sync": sync}
+        layout = {"dp": rng.choice([2, 3, 4]), "cp": rng.choice([1, 2, 8]), **settings}
+        search = oracle.best_time
+        if "dynamic_cp" in settings:
+            layout, search = layout | {"dp": rng.choice([2, 4])}, oracle.best_dynamic_time
         config = PlanConfig(seq_len=rng.choice([4096, 32768]), global_batch_size=8, **layout)
         parts = [rng.random() if seed % 2 else rng.lognormvariate(-1.4, 1) for _ in range(8)]
         lengths = [min(int(part * config.seq_len) + 1, config.seq_len) for part in parts]
         lengths = lengths[: rng.randint(5, 8)]
         stats, best = (
             measure(make_schedule(lengths, config), config),
-            oracle.best_time(lengths, config),
+            search(lengths, config),
         )
         assert stats.lower_bound <= best * (1 + 1e-9)
         gaps.append(stats.time / best - 1)
-    print(f"mean gap {np.mean(gaps):.2%}, worst {max(gaps):.1%}")
     assert min(gaps) > -1e-9
     assert np.mean(gaps) < 0.01
 

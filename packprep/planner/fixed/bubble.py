@@ -50,7 +50,7 @@ def _draft(
 ) -> np.ndarray:
     """Returns `waves`, with 0 for the steps that they do not hold."""
     drafted = np.zeros_like(waves)
-    bubble, recipe = (config.pp - 1) / config.vpp, np.array([(rule, 0, 0)], np.float64)
+    bubble, recipe = (config.pp - 1) / config.vpp, np.array([(rule, 0, 1, 0)], np.float64)
     for count in np.unique(waves[waves > 0]).tolist():
         ranges = np.stack([np.full_like(waves, count), (waves == count) * count], axis=1)
         shape = best_shape(count, config)
@@ -67,9 +67,12 @@ def ample_waves(tables: Tables, config: PlanConfig, part: float = 1) -> np.ndarr
         return np.full(len(tables.bounds) - 1, config.waves)
     work = row_sums(tables.loads[:, 0, COST].astype(np.int64), tables.bounds) / config.ranks
     bubble = 0.7 * (config.pp - 1) / config.vpp  # in mean packs, with a good shape
-    waves = np.minimum(part * np.sqrt(bubble * work / max(config.launch_cost, 1e-9)), _MOST_WAVES)
-    filled = np.diff(tables.bounds) // (1 if config.dynamic_cp else config.dp)
-    return np.minimum(waves.astype(np.int64), filled) // config.wave_multiple * config.wave_multiple
+    most = np.minimum(
+        -(-np.diff(tables.bounds) // (1 if config.dynamic_cp else config.dp)), _MOST_WAVES
+    )
+    waves = np.minimum(np.sqrt(bubble * work / max(config.launch_cost, 1e-9)), most)
+    groups = np.minimum(np.rint(part * waves), most).astype(np.int64) // config.wave_multiple
+    return groups * config.wave_multiple
 
 
 def heaviest_in_middle(batches: Batches, placement: np.ndarray, config: PlanConfig) -> np.ndarray:

@@ -13,8 +13,9 @@ from packprep.planner.placement import RANK, SIZE, WAVE
 
 # Rules. A pack with little attention for its ceiling would run out of room, or expose its exchange.
 NEEDS_ATTENTION, HAS_TIME, IS_FULLEST = range(3)
-# Columns of a recipe: the rule, how much heavier the first waves are (0 to 1), and the least level.
-RULE, TILT, LEAST = range(3)
+# Columns of a recipe: the rule, how much heavier the first waves are (0 to 1), the multiple of the
+# ceiling that a piece may take before it gets a larger group, and the least level.
+RULE, TILT, LEEWAY, LEAST = range(4)
 
 _LEVEL, _WAVE, _PIECES = range(3)  # columns of `packs`
 _LOWER = 0.99  # ceilings start below the estimate, as they can only rise
@@ -67,7 +68,9 @@ def draft_steps(
                     continue
                 by_level[least] = by_level[least] or np.inf
                 floors, levels = _ceilings(own, groups, ranks, waves, least, recipe[TILT], by_rank)
-                packs = _lay_out(own, groups, ranks, waves, least, floors, levels, home)
+                packs = _lay_out(
+                    own, groups, ranks, waves, least, recipe[LEEWAY], floors, levels, home
+                )
                 lanes = len(packs) // waves if by_rank else len(packs)
                 if not _fill(
                     own, groups, slots, packs, lanes, floors, levels, shape, bubble, rule, home
@@ -158,6 +161,7 @@ def _lay_out(
     ranks: int,
     waves: int,
     least: int,
+    leeway: float,
     floors: np.ndarray,
     levels: np.ndarray,
     home: np.ndarray,
@@ -176,7 +180,7 @@ def _lay_out(
     while least < top and opened < len(loads) and open_wave < waves:
         level = least + 1
         for wave in range(open_wave, waves):
-            ceiling = max(floors[wave], levels[wave] / _LOWER)
+            ceiling = leeway * max(floors[wave], levels[wave] / _LOWER)
             for level in range(least, len(groups)):
                 tokens, cost = loads[opened, level, TOKENS], loads[opened, level, COST]
                 if (

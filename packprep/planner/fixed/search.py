@@ -47,11 +47,13 @@ def _is_small(config: PlanConfig) -> bool:
 
 
 def _recipes(config: PlanConfig) -> np.ndarray:
-    rules = [(NEEDS_ATTENTION, 0)]
+    rules = [(NEEDS_ATTENTION, 0, 1.0)]
     if config.cp_sizes[-1] > 1 or _is_small(config):
-        rules += [(HAS_TIME, 1), (NEEDS_ATTENTION, 1)]
+        rules += [(HAS_TIME, 1, 1.1), (NEEDS_ATTENTION, 1, 1)]
     if _is_small(config):
-        rules += [(HAS_TIME, 0), (IS_FULLEST, 1)]
+        rules += [(HAS_TIME, 0, 1.25), (IS_FULLEST, 1, 1.6)]
     levels = range(len(config.cp_sizes))
     recipes = [(*rule, level) for rule in rules for level in levels]
-    return np.array([*recipes, *((IS_FULLEST, 0, level) for level in reversed(levels))], np.float64)
+    return np.array(
+        [*recipes, *((IS_FULLEST, 0, 1e9, level) for level in reversed(levels))], np.float64
+    )
