@@ -19,7 +19,7 @@ RULE, TILT, LEEWAY, LEAST = range(4)
 
 _LEVEL, _WAVE, _PIECES = range(3)  # columns of `packs`
 _LOWER = 0.99  # ceilings start below the estimate, as they can only rise
-_RISE = 1.004
+_RISE = 0.003  # at first; every rise is larger, which bounds their number
 _LASTING = 0.15  # the part of a draft's imbalance that polishing is expected to leave
 _CLOSE = 1.01
 _FEW = 128  # pieces: with fewer, drafts are cheap and their times erratic
@@ -320,7 +320,7 @@ def _fill(
     for piece in range(len(loads)):
         if home[piece] >= 0:
             add(piece, home[piece])
-    piece, stale = 0, True
+    piece, stale, rise = 0, True, _RISE
     while piece < len(loads):
         if stale:
             stale = False
@@ -352,7 +352,8 @@ def _fill(
             if excess == np.inf:
                 return False
             for wave in range(len(levels)):
-                levels[wave] *= _RISE
+                levels[wave] *= 1 + rise
+            rise = min(1.25 * rise, 0.5)
             pack, time = choose(lane, piece)
             levels[packs[lane, _WAVE]] = max(levels[packs[lane, _WAVE]], time)
             add(piece, pack)

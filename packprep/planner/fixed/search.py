@@ -10,8 +10,8 @@ from packprep.planner.placement import quickest
 
 # Small steps are coarse and gain most from a wide search, which also costs least there.
 _SMALL = 512  # samples
-_VISITS = 16_000  # a step's pieces times its rounds of polishing, within the next two limits
-_LEAST_ROUNDS, _MOST_ROUNDS = 16, 160
+_VISITS = 12_000  # a step's pieces times its rounds of polishing, within the next two limits
+_LEAST_ROUNDS, _MOST_ROUNDS = 12, 160
 _HOPELESS = 1.2  # times the best draft's expected time
 
 
@@ -32,7 +32,7 @@ def search(tables: Tables, start: np.ndarray, fewest: np.ndarray, config: PlanCo
 
     rounds = np.clip(_VISITS // np.diff(tables.bounds), _LEAST_ROUNDS, _MOST_ROUNDS)
     if config.cp_sizes[-1] > 1:  # there is padding and exchange to save too
-        rounds *= 3
+        rounds *= 4
     trial = rounds // 8 * (len(drafts) > 2)
     usable = np.isfinite(scores) & (scores <= _HOPELESS * scores.min(axis=1, keepdims=True))
     times = [polish(drafts[k], np.where(usable[:, k], trial, -1)) for k in range(len(drafts) - 1)]
