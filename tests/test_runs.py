@@ -59,7 +59,7 @@ def random_run(seed):
             lambda: rng.randint(0, config.seq_len + 20),
             lambda: int(rng.lognormvariate(3, 1.5)),
             lambda: rng.choice([1, 2, config.seq_len // 2 + 1]),
-            lambda: 40,
+            lambda: 40 if rng.random() < 0.99 else config.seq_len * config.dp // 2,
         ]
     )
     return [1, *(draw() for _ in range(rng.choice([0, 3, 40, 300])))], config
@@ -70,6 +70,10 @@ def test_random_runs_follow_the_rules_and_no_plan_beats_the_bound(seed):
     lengths, config = random_run(seed)
     schedule = make_schedule(lengths, config)
     oracle.check_schedule(schedule, lengths, config)
+    if config.no_shuffle and config.micro_batches and config.epochs == 1:
+        step = np.repeat(schedule.step, np.diff(schedule.bounds))
+        step = step[np.lexsort((schedule.sample_offsets, schedule.sample_ids))]
+        assert (np.maximum.accumulate(step) - step).max() < (config.window or 8)
     times = oracle.step_times(schedule, config)
     assert simulate(schedule, config).steps == pytest.approx(
         times, rel=2e-3 if config.model else 1e-9
@@ -115,6 +119,17 @@ def test_dynamic_cp_speeds_up_a_token_budget_and_keeps_its_mix():
     assert score["efficiency"] > 1.03 * before["efficiency"]
     assert score["fill"] > 0.95
     assert oracle.drift(schedule) < 1.05
+
+
+@pytest.mark.parametrize("settings", [{"dp": 30}, {"dp": 32}, {"dp": 32, "no_shuffle": True}])
+def test_one_long_sample_does_not_shrink_every_dynamic_step(settings):
+    config = PlanConfig(seq_len=8192, dynamic_cp=True, max_samples_per_pack=8, **settings)
+    lengths = long_tailed(10_000, 1200, 4096)
+    steps = make_schedule(lengths, config).steps
+    lengths[5000] = 20_000
+    schedule = make_schedule(lengths, config)
+    oracle.check_schedule(schedule, lengths, config)
+    assert schedule.steps <= steps + 2
 
 
 @pytest.mark.parametrize("window", [1, 2, 8])

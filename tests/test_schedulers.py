@@ -1,5 +1,6 @@
 """Sample-count steps: the three schedulers, a user's own, and the lower bound."""
 
+import os
 import random
 from dataclasses import replace
 
@@ -121,6 +122,16 @@ def test_dynamic_cp_holds_samples_beyond_seq_len_and_pads_each_for_its_own_group
     assert make_schedule([999] * 5, replace(config, min_cp=4)).cp_size.min() == 4
 
 
+@pytest.mark.parametrize("dp, efficiency", [(120, 0.6), (1000, 0.3)])
+def test_few_pieces_run_on_all_ranks_where_the_next_group_is_far_smaller(dp, efficiency):
+    config = PlanConfig(seq_len=4096, dp=dp, dynamic_cp=True, global_batch_size=8 * dp)
+    lengths = long_tailed(16 * dp, 700, 32768)
+    lengths[:: 2 * dp] = 40_000
+    schedule = make_schedule(lengths, config)
+    assert measure(schedule, config).cp_sizes[dp] < 0.2
+    assert measure(schedule, config).efficiency > efficiency
+
+
 def test_every_scheduler_gets_the_same_steps():
     lengths = long_tailed(500, 40, 400)
     lengths[::7] = 0
@@ -167,6 +178,9 @@ def test_a_users_scheduler_makes_a_plan_that_opens_without_it(register, cli):
     assert ids(make_schedule([1, 3, 2, 9], config)) == [[1], [2], [0], [], [3], []]
     np.save("lengths.npy", [1, 3, 2, 9])
     packprep.make_plan("lengths.npy", "plan", replace(config, lengths=True))
+    register("mine", lambda lengths, config: longest_first(-lengths, config))
+    packprep.make_plan("lengths.npy", "other", replace(config, lengths=True))
+    assert os.listdir("plan/packs") != os.listdir("other/packs")  # they begin with the plan's id
     del schedulers.SCHEDULERS["mine"]
     cli("verify plan")
     assert "--scheduler mine" in cli("inspect plan").stdout

@@ -9,6 +9,7 @@ from packprep.planner.rounding import round_to_steps
 from packprep.planner.waves import by_time
 from packprep.ragged import bounds_of, row_of
 from packprep.randomness import Purpose, permutation, stream
+from packprep.schedule import Schedule
 
 
 def plan_curriculum(lengths: np.ndarray, config: PlanConfig) -> Packs:
@@ -36,6 +37,13 @@ def plan_curriculum(lengths: np.ndarray, config: PlanConfig) -> Packs:
         grid = by_time(packs.times(config), config)
         parts.append(packs.select(grid[permutation(len(grid), source)].ravel()))
     return Packs.join(parts)
+
+
+def keeps_order(schedule: Schedule, config: PlanConfig) -> bool:
+    """Whether no piece runs a whole window before one that precedes it."""
+    step = np.empty(len(schedule.sample_ids), np.int64)
+    step[schedule.sample_ids] = np.repeat(schedule.step, np.diff(schedule.bounds))
+    return bool((np.maximum.accumulate(step) - step).max() < config.window_steps)
 
 
 def _longest_stretch(

@@ -8,6 +8,7 @@ from pathlib import Path
 from packprep.config import PlanConfig
 from packprep.conflicts import flag
 from packprep.drift import NOISE
+from packprep.model_cost import ModelCost
 from packprep.report.stats import Stats
 from packprep.store.manifest import Manifest
 from packprep.wording import counted
@@ -41,12 +42,15 @@ def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
         f"  drift       {stats.drift:7.2f}  times a plain shuffle's; "
         f"the worst step, {stats.worst_drift:.2f} times its worst",
         "",
-        f"Simulated, with a crossover of {config.crossover:,.0f} tokens "
-        f"and --sync {config.sync_point}",
+        f"Simulated, with --sync {config.sync_point} and {_costs(config)}",
         f"  balance     {stats.balance:7.2%}  of the time ranks are busy",
         f"  efficiency  {stats.efficiency:7.2%}  of the time goes into real tokens",
         f"  bound       {stats.efficiency * stats.time / stats.lower_bound:7.2%}  is the most "
         f"that any plan could reach; this one takes {stats.above_bound:.2%} longer",
+        *(
+            ["              (the bound is loose for pipelines: much of that cannot be saved)"]
+            * (config.pp > 1)
+        ),
         f"  rank load   {load.least:7.2%}  to {load.most:.2%} of the mean, over the run",
         *(f"  {line}" for line in _drift_advice(manifest, stats)),
         "",
@@ -67,7 +71,7 @@ def summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float
     config = manifest.settings
     packs = counted(config.packs_per_step, "pack")
     if config.global_batch_size:
-        packs = counted(config.global_batch_size, "sample")
+        packs = counted(min(config.global_batch_size, counts.samples // config.epochs), "sample")
     elif config.dynamic_cp:
         packs = counted(config.waves, "wave")
     if config.epochs > 1:
@@ -94,6 +98,13 @@ def _layout(config: PlanConfig) -> str:
         if (value := getattr(config, name)) != getattr(PlanConfig, name):
             words.append(flag(name) if value is True else f"{flag(name)} {value}")
     return " ".join(words)
+
+
+def _costs(config: PlanConfig) -> str:
+    text = f"a crossover of {config.crossover:,.0f} tokens"
+    for length, share in config.sliding_windows:
+        text += f", {share:.0%} of attention in a window of {length:,}"
+    return text + (f" ({config.model.name})" if isinstance(config.model, ModelCost) else "")
 
 
 def _shape(config: PlanConfig, stats: Stats) -> Iterator[str]:

@@ -26,14 +26,16 @@ def improve(batches: Batches, start: np.ndarray, config: PlanConfig) -> np.ndarr
     method = search_pipelines if config.pp > 1 and not config.dynamic_cp else search
     found = [tables.unsorted(method(tables, tables.sorted(start), fewest, config))]
     if config.dynamic_cp and config.pp > 1:
-        ample = np.maximum(ample_waves(tables, config), fewest)
-        found.append(tables.unsorted(search(tables, tables.sorted(start), ample, config)))
+        if not config.waves:
+            ample = np.maximum(ample_waves(tables, config), fewest)
+            found.append(tables.unsorted(search(tables, tables.sorted(start), ample, config)))
         found = [heaviest_in_middle(batches, placement, config) for placement in found]
     if config.dynamic_cp and config.sync_point != "micro-batch":
-        # The search takes ranks to wait after every wave. Ranks that never regroup do not.
+        # The search takes ranks to wait after every wave. Ranks that never regroup do not. A token
+        # budget starts from such a plan.
         found += [
             _in_equal_groups(batches, found[0], fewest, with_groups_of(size, config))
-            for size in config.cp_sizes
+            for size in (() if config.waves else config.cp_sizes)
         ]
     elif config.pad_multiple == 1:
         return found[0]  # the kernels' times were the simulator's
@@ -65,8 +67,7 @@ def _in_equal_groups(
     if fits.any():
         own = batches.where(fits)
         found = balanced(own, static)
-        waves = count_waves(found, own.bounds, static)
-        usable = waves == static.waves if static.waves else waves * static.dp <= np.diff(own.bounds)
+        usable = count_waves(found, own.bounds, static) * static.dp <= np.diff(own.bounds)
         columns = np.flatnonzero(fits[batches.step])
         placement[:, columns[usable[own.step]]] = found[:, usable[own.step]]
     return placement

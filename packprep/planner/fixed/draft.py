@@ -69,7 +69,7 @@ def draft_steps(
                 by_level[least] = by_level[least] or np.inf
                 floors, levels = _ceilings(own, groups, ranks, waves, least, recipe[TILT], by_rank)
                 packs = _lay_out(
-                    own, groups, ranks, waves, least, recipe[LEEWAY], floors, levels, home
+                    own, groups, ranks, slots, waves, least, recipe[LEEWAY], floors, levels, home
                 )
                 lanes = len(packs) // waves if by_rank else len(packs)
                 if not _fill(
@@ -159,6 +159,7 @@ def _lay_out(
     loads: np.ndarray,
     groups: np.ndarray,
     ranks: int,
+    slots: int,
     waves: int,
     least: int,
     leeway: float,
@@ -175,24 +176,38 @@ def _lay_out(
     free = np.full(waves, ranks)
     counts = np.zeros((waves, len(groups)), np.int64)
     open_wave, opened = 0, 0
+    # Where the ranks have an odd factor, all of them are far more than the next group. Pieces that
+    # cannot hide that much exchange go there only if they must, and then share the wave.
+    leap = top > 0 and groups[top, RANKS] > 2 * groups[top - 1, RANKS]
+    shared, shared_tokens, shared_pieces = -1, 0.0, 0
     for i in range(len(loads)):
         home[i] = -1
-    while least < top and opened < len(loads) and open_wave < waves:
+    while least < top and opened < len(loads):
+        tokens = loads[opened, top, TOKENS]
+        wasteful = leap and groups[top, RATE] * tokens > 2 * loads[opened, top, COST]
+        fits_below = loads[opened, top - 1, TOKENS] <= groups[top - 1, CAPACITY]
+        room = shared >= 0 and shared_tokens + tokens <= groups[top, CAPACITY]
+        if wasteful and not fits_below and room and shared_pieces < slots:
+            home[opened], opened = shared, opened + 1
+            shared_tokens, shared_pieces = shared_tokens + tokens, shared_pieces + 1
+            continue
+        if open_wave == waves:
+            break
         level = least + 1
         for wave in range(open_wave, waves):
             ceiling = leeway * max(floors[wave], levels[wave] / _LOWER)
-            for level in range(least, len(groups)):
-                tokens, cost = loads[opened, level, TOKENS], loads[opened, level, COST]
-                if (
-                    tokens <= groups[level, CAPACITY]
-                    and _time(groups, level, tokens, cost) <= ceiling
-                ):
+            for level in range(least, top if wasteful and fits_below else top + 1):
+                own, cost = loads[opened, level, TOKENS], loads[opened, level, COST]
+                if own <= groups[level, CAPACITY] and _time(groups, level, own, cost) <= ceiling:
                     break
             if groups[level, RANKS] <= free[wave]:
                 if level > least:
                     free[wave] -= int(groups[level, RANKS])
                     home[opened] = (wave * len(groups) + level) * ranks + counts[wave, level]
                     counts[wave, level] += 1
+                if leap and level == top:
+                    shared, shared_tokens, shared_pieces = home[opened], tokens, 1
+                    levels[wave] *= not wasteful
                 break
         if level == least:
             break
@@ -320,6 +335,8 @@ def _fill(
     for piece in range(len(loads)):
         if home[piece] >= 0:
             add(piece, home[piece])
+            wave = packs[home[piece], _WAVE]
+            floors[wave] = max(floors[wave], busy[home[piece]])
     piece, stale, rise = 0, True, _RISE
     while piece < len(loads):
         if stale:
