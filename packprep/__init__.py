@@ -1,7 +1,8 @@
 """Plan balanced sequence packs once, before training, and replay them in the trainer.
 
-The names below are the public API; every submodule is private. They are imported on first use, so
-that a trainer never loads the planner and a planning machine never loads torch.
+The names below and `runtime.wrap_data_iterator` are the public API; all else is private. They are
+imported on first use, so that a trainer never loads the planner and a planning machine never loads
+torch.
 """
 
 from importlib import import_module
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from packprep.planner import make_schedule
     from packprep.planner.schedulers import register_scheduler
     from packprep.runtime.batch import Batch, Step
-    from packprep.runtime.ranks import ParallelGroups
+    from packprep.runtime.groups import ParallelGroups
     from packprep.runtime.reader import PackedReader
     from packprep.schedule import Schedule
 
@@ -40,7 +41,7 @@ __all__ = [
 _HOMES = {
     "Batch": "runtime.batch",
     "PackedReader": "runtime.reader",
-    "ParallelGroups": "runtime.ranks",
+    "ParallelGroups": "runtime.groups",
     "PlanConfig": "config",
     "Schedule": "schedule",
     "Step": "runtime.batch",
@@ -51,6 +52,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "runtime":
+        return import_module("packprep.runtime")
     if name not in _HOMES:
         raise AttributeError(f"module 'packprep' has no attribute {name!r}")
     return getattr(import_module(f"packprep.{_HOMES[name]}"), name)

@@ -13,10 +13,10 @@ from packprep.corpus.scan import Corpus, find_inputs, scan
 from packprep.errors import PlanError, RowError
 from packprep.planner import make_schedule
 from packprep.planner.pieces import kept_lengths
-from packprep.planner.schedulers import find_scheduler
+from packprep.planner.schedulers import BUILT_IN, find_scheduler
 from packprep.progress import progress
 from packprep.schedule import Schedule, step_bounds
-from packprep.store.checksums import coverage
+from packprep.store.checksums import coverage, index_checksum
 from packprep.store.discovery import Paths
 from packprep.store.folder import commit, working_in
 from packprep.store.manifest import Counts, Manifest, make_plan_id
@@ -76,7 +76,10 @@ def build_plan(
 def _write(
     corpus: Corpus, schedule: Schedule, config: PlanConfig, work: Path, workers: int
 ) -> Manifest:
-    plan_id = make_plan_id(corpus.sources, config, __version__)
+    maker = __version__
+    if config.scheduler not in BUILT_IN:  # its name does not say what it does
+        maker += index_checksum(np.concatenate(list(vars(schedule).values())))
+    plan_id = make_plan_id(corpus.sources, config, maker)
     writer = ShardWriter(
         schedule=schedule,
         plan_id=plan_id,
@@ -97,6 +100,8 @@ def _write(
         token_type=corpus.token_type,
         counts=_count(corpus, kept, schedule, loss_tokens, config),
         epoch_steps=_epoch_steps(schedule, config.epochs),
+        cp_sizes=np.flatnonzero(np.bincount(schedule.cp_size)).tolist(),
+        peak_pieces=int(np.diff(schedule.bounds).max()),
         coverage=coverage(np.arange(len(kept)), 0, kept),
         sources=corpus.sources,
         shards=shards,

@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     EPOCHS = 8
     SAMPLES = 9
     PATTERNS = 10
+    STAND_INS = 11
 
 
 def stream(seed: int, purpose: Purpose, epoch: int = 0) -> np.random.PCG64:

@@ -111,3 +111,13 @@ def stored_samples(plan):
 def contents(folder):
     files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def masked_rows(count, longest, seed=0):
+    """Mostly short samples, with prompts that are no targets."""
+    rng, rows = np.random.default_rng(seed), []
+    for length in long_tailed(count, longest // 6, longest, seed).tolist():
+        mask = np.arange(length) >= rng.integers(length // 2 + 1)
+        ids = rng.integers(1000, size=length)
+        rows.append({"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()})
+    return rows

@@ -1,15 +1,14 @@
-"""The reader in a real job: processes over gloo, on loopback."""
+"""The reader's ranks and groups in a real job."""
 
-import os
-import subprocess
 import sys
-from datetime import timedelta
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from corpora import random_rows, write_jsonl
+from jobs import counted, run_job
+from torch.distributed.device_mesh import init_device_mesh
 
 import packprep
 from packprep import ConfigError, PackedReader, ParallelGroups, PlanConfig
@@ -30,17 +29,7 @@ def test_a_real_job(size):
     corpus = write_jsonl("data.jsonl", random_rows(60, 30))
     for name, layout in PLANS.items():
         packprep.make_plan(corpus, name, PlanConfig(seq_len=64, **layout))
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(r), str(size)], env=environment)
-        for r in range(size)
-    ]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0] * size
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_job(size, {4: four_ranks, 8: eight_ranks}[size])
 
 
 def check_replay(reader, twin, dp_cp, cp_ranks):
@@ -87,6 +76,26 @@ def four_ranks(rank):
 
     check_dynamic(PackedReader("dynamic"), dist.group.WORLD)
 
+    with counted() as calls:
+        PackedReader("dynamic")
+    assert ("new_group", None) not in calls  # the groups are made once
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_shard", "cp"))
+    twin = PackedReader("dp2-cp2", dp_rank=rank // 2, cp_rank=rank % 2)
+    reader = PackedReader("dp2-cp2", groups=ParallelGroups.from_mesh(mesh))
+    check_replay(reader, twin, None, [rank // 2 * 2, rank // 2 * 2 + 1])
+    with pytest.raises(ConfigError, match="Name the others"):
+        ParallelGroups.from_mesh(init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "model")))
+    state = SimpleNamespace(
+        model_parallel_is_initialized=lambda: True,
+        get_data_parallel_group=lambda with_context_parallel: dp_cp,
+        get_context_parallel_group=lambda: dp_cp,
+        get_tensor_model_parallel_group=lambda: tp,
+        get_pipeline_model_parallel_group=lambda: None,
+    )
+    sys.modules |= {"megatron": state, "megatron.core": SimpleNamespace(parallel_state=state)}
+    assert ParallelGroups.from_megatron() == ParallelGroups(dp_cp=dp_cp, cp=dp_cp, tp=tp)
+
     refused = [
         ("dp8", {}, "has 4 ranks"),
         ("dp8", {"dp_rank": rank}, "has 4 ranks"),
@@ -109,17 +118,8 @@ def eight_ranks(rank):
     reader = PackedReader("dp2-cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, tp=tp))
     check_replay(reader, twin, dp_cp, cp_ranks)
     check_dynamic(PackedReader("dynamic-pp2", groups=ParallelGroups(dp_cp=dp_cp, pp=tp)), dp_cp)
-    if rank % 2 == 0:  # with its CP group given, a reader waits for no other rank
+    if rank % 2 == 0:  # with its CP group given, a reader waits only for its own groups
         groups = ParallelGroups(dp_cp=dp_cp, cp=reader[0][0].cp_group)
         check_replay(PackedReader("dp2-cp2-tp2", groups=groups), twin, dp_cp, cp_ranks)
     with pytest.raises(ConfigError, match="the CP group has the ranks"):
         PackedReader("dp2-cp2-tp2", groups=ParallelGroups(dp_cp=dp_cp, cp=tp))
-
-
-if __name__ == "__main__":
-    rank, size = map(int, sys.argv[1:])
-    store, timeout = dist.FileStore(str(Path("store").absolute()), size), timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    {4: four_ranks, 8: eight_ranks}[size](rank)
-    dist.barrier()
-    dist.destroy_process_group()

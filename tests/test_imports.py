@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "store": set(),
     "planner": {"numba"},
     "corpus": {"store", "datasets"},
-    "runtime": {"store", "torch"},
+    "runtime": {"store", "planner", "torch"},
     "report": {"store", "planner"},
     "build": {"corpus", "planner", "store"},
     "cli": {"build", "report", "corpus", "store", "runtime", "click"},

@@ -120,6 +120,14 @@ def test_a_second_loop_is_a_second_pass():
         ({"dp_rank": 0, "cp_layout": "ring"}, "cp_layout must be"),
         ({"dp_rank": 0, "pad_id": None}, "pad_id must be"),
         ({"dp_rank": 0, "corpus": "plan.arrow"}, "only an --index-only plan"),
+        ({"dp_rank": 0, "reroute": True}, "need process groups"),
+        ({"dp_rank": 0, "samples": []}, "no effect without reroute"),
+        ({"dp_rank": 0, "whole_batches": True}, "no effect without broadcast"),
+        ({"reroute": True, "transport": "mail"}, "transport must be"),
+        ({"dp_rank": 0, "prefetch": -1}, "prefetch must be"),
+        ({"dp_rank": 0, "device": "abacus"}, "cannot be used"),
+        ({"dp_rank": 0, "elastic": True}, "Pass dp_size"),
+        ({"elastic": True}, "Pass cp_size"),
     ],
 )
 def test_a_wrong_layout_is_refused(arguments, message):

@@ -21,7 +21,7 @@ SCHEDULERS: dict[str, Scheduler] = {
     "dp_balanced": dp_balanced,
     "unpacked": unpacked,
 }
-_BUILT_IN = frozenset(SCHEDULERS)
+BUILT_IN = frozenset(SCHEDULERS)
 
 TASK = 2**14  # pieces
 
@@ -33,7 +33,7 @@ def register_scheduler(name: str, scheduler: StepScheduler) -> None:
     is a list of indices into `lengths`, or with dynamic CP a pair of its group's size and that
     list. Ranks and waves that it leaves out get fillers. It may be called from several threads.
     """
-    if not isinstance(name, str) or not name or name in _BUILT_IN:
+    if not isinstance(name, str) or not name or name in BUILT_IN:
         raise ConfigError(f"A scheduler cannot be named {name!r}. Choose another name.")
     if not callable(scheduler):
         raise ConfigError(f"The scheduler {name} is {scheduler!r}. Pass a function.")
@@ -47,6 +47,13 @@ def find_scheduler(name: str) -> Scheduler:
             "with packprep.register_scheduler."
         )
     return SCHEDULERS[name]
+
+
+def schedule_step(lengths: np.ndarray, config: PlanConfig) -> Schedule:
+    """One step of these pieces, which must fit. Its sample ids are their positions."""
+    config = replace(config, global_batch_size=len(lengths))
+    batches = Batches(lengths.astype(np.int32), np.array([0, len(lengths)]))
+    return assemble(batches, find_scheduler(config.scheduler)(batches, config), config)
 
 
 def schedule_steps(

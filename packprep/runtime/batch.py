@@ -1,15 +1,21 @@
 """What a reader yields: steps, and their micro-batches."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch.distributed import ProcessGroup
 
+TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
-    """One micro-batch on one rank."""
+    """One micro-batch on one rank.
+
+    With `broadcast=True`, a middle pipeline stage has None for each of `TOKEN_FIELDS`.
+    """
 
     # This rank's share of the padded pack, one entry per slot.
     tokens: torch.Tensor
@@ -23,10 +29,18 @@ class Batch:
     cu_seqlens: torch.Tensor
     cu_seqlens_padded: torch.Tensor
     max_seqlen: int
-    sample_ids: torch.Tensor  # one per piece; -1 for a filler's dummy piece
+    sample_ids: torch.Tensor  # one per piece; -1 for a dummy piece, which is all padding
     sample_offsets: torch.Tensor
     cp_size: int
     cp_group: ProcessGroup | None
+
+
+def changed(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor], **fields: Any) -> Batch:
+    """A batch with these fields, and with `change` applied to its other tensors."""
+    for name, value in vars(batch).items():
+        if name not in fields and torch.is_tensor(value):
+            fields[name] = change(value)
+    return replace(batch, **fields)
 
 
 class Step:
@@ -37,24 +51,51 @@ class Step:
     """
 
     def __init__(
-        self, index: int, batches: list[Batch], loss_tokens: int, ranks: int, epoch: int = 0
+        self,
+        index: int,
+        batches: list[Batch],
+        loss_tokens: int,
+        ranks: int,
+        epoch: int = 0,
+        whole_stages: Sequence[bool] = (True,),
     ) -> None:
         self.index = index
         self.epoch = epoch
         self.loss_tokens = loss_tokens
         self.loss_scale = ranks / max(loss_tokens, 1)
         self._batches = batches
+        self._whole_stages = tuple(whole_stages)
+        self._on_first_use: Callable[[Step], None] | None = None
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        return iter(self._batches)
+        return iter(self._in_use())
 
     def __getitem__(self, micro_batch: int) -> Batch:
-        return self._batches[micro_batch]
+        return self._in_use()[micro_batch]
+
+    def virtual_stages(self) -> list[Iterator[Batch]]:
+        """An iterator for each of this rank's `vpp` stages. No two share a tensor."""
+        stages = []
+        for whole in self._whole_stages:
+            dropped = {} if whole else dict.fromkeys(TOKEN_FIELDS)
+            stages.append(iter([changed(batch, torch.clone, **dropped) for batch in self]))
+        return stages
+
+    def pin_memory(self) -> Self:
+        """For a `DataLoader` with `pin_memory=True`."""
+        self._batches = [changed(batch, torch.Tensor.pin_memory) for batch in self._batches]
+        return self
 
     def __repr__(self) -> str:
         return (
             f"Step(index={self.index}, micro_batches={len(self)}, loss_tokens={self.loss_tokens})"
         )
+
+    def _in_use(self) -> list[Batch]:
+        hook, self._on_first_use = self._on_first_use, None
+        if hook:
+            hook(self)
+        return self._batches

@@ -1,85 +1,135 @@
-"""From a stored pack to one rank's slots: padding, labels, positions and the CP cut. No torch."""
+"""From packs to one rank's slots: fillers, padding, positions and the CP cut. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from packprep.ragged import bounds_of, ranges
-from packprep.store.plan import Pack
-from packprep.store.samples import IGNORE
+from packprep.config import PlanConfig
+from packprep.ragged import bounds_of, ranges, row_sums
+from packprep.schedule import Schedule, select_packs
 
 CpLayout = Literal["zigzag", "contiguous", "whole"]
 
-FILLER_ID = -1
+DUMMY_ID = -1
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Runs:
+    """Stretches of slots, each within one piece. The first `real` slots of each hold tokens."""
+
+    piece: np.ndarray
+    rank: np.ndarray
+    first: np.ndarray
+    size: np.ndarray
+    real: np.ndarray
+
+    def __getitem__(self, chosen: np.ndarray) -> "Runs":
+        return Runs(*(column[chosen] for column in vars(self).values()))
+
+    def rows(self, starts: np.ndarray) -> np.ndarray:
+        """Where the runs' tokens are, if those of each piece begin at `starts`."""
+        return ranges(starts[self.piece] + self.first, self.real)
+
+
+@dataclass(frozen=True)
 class Slots:
-    """The arrays of a `Batch`."""
+    """One rank's slots over some packs. Pack i has those from `bounds[i]` to `bounds[i + 1]`."""
 
-    tokens: np.ndarray
-    labels: np.ndarray
+    bounds: np.ndarray
     position_ids: np.ndarray
-    loss_mask: np.ndarray
     padding_mask: np.ndarray
     piece_ids: np.ndarray
-    cu_seqlens: np.ndarray
-    cu_seqlens_padded: np.ndarray
-    sample_ids: np.ndarray
-    sample_offsets: np.ndarray
 
 
-def lay_out(pack: Pack, cp_rank: int, layout: CpLayout, pad_id: int, filler_length: int) -> Slots:
-    part, stored = pack.schedule, pack.tokens
-    ids, offsets = part.sample_ids, part.sample_offsets
-    real, padded = part.lengths, part.padded_lengths
-    is_filler = len(ids) == 0
-    if is_filler:
-        ids, offsets = np.array([FILLER_ID]), np.array([0])
-        real, padded = np.array([0]), np.array([filler_length])
-    starts, padded_starts = bounds_of(real), bounds_of(padded)
-
-    # Both end in one more entry, which every slot of padding reads.
-    tokens = np.empty(starts[-1] + 1, np.int64)
-    tokens[:-1], tokens[-1] = stored.input_ids, pad_id
-    labels = np.full(len(tokens), IGNORE, np.int64)
-    np.copyto(labels[:-1], tokens[1:], where=stored.loss_mask)
-    if not is_filler:
-        labels[starts[1:] - 1] = stored.last_labels
-
-    pieces, firsts, sizes = _share(padded, int(part.cp_size[0]), cp_rank, layout)
-    piece_ids, positions = np.repeat(pieces, sizes), ranges(firsts, sizes)
-    padding = positions >= np.repeat(real[pieces], sizes)
-    source = np.where(padding, starts[-1], positions + np.repeat(starts[pieces], sizes))
-    labels = labels[source]
-    return Slots(
-        tokens=tokens[source],
-        labels=labels,
-        position_ids=positions,
-        loss_mask=(labels != IGNORE).astype(np.float32),
-        padding_mask=padding,
-        piece_ids=piece_ids,
-        # Attention kernels expect no empty sequence, so a filler's piece has its full length.
-        cu_seqlens=(padded_starts if is_filler else starts).astype(np.int32),
-        cu_seqlens_padded=padded_starts.astype(np.int32),
-        sample_ids=ids,
-        sample_offsets=offsets,
+def with_dummies(schedule: Schedule, config: PlanConfig, fixed_shapes: bool) -> Schedule:
+    """Add pieces of no tokens: one to each filler, or for fixed shapes enough to fill packs."""
+    counts = np.diff(schedule.bounds)
+    if counts.all() and not fixed_shapes:
+        return schedule
+    level = np.searchsorted(config.cp_sizes, schedule.cp_size)
+    missing = np.array([config.pack_alignment_for(size) for size in config.cp_sizes])[level]
+    missing, longest = missing * (counts == 0), missing
+    if fixed_shapes:
+        capacity = np.array([config.capacity_for(size) for size in config.cp_sizes])[level]
+        missing = capacity - row_sums(schedule.padded_lengths, schedule.bounds)
+        longest = np.array([longest_dummy(size, config) for size in config.cp_sizes])[level]
+    added = -(-missing // longest)
+    pack = np.repeat(np.arange(schedule.packs), added)
+    padded = np.minimum(missing[pack] - ranges(0, added) * longest[pack], longest[pack])
+    ends = schedule.bounds[1:][pack]
+    return replace(
+        schedule,
+        bounds=bounds_of(counts + added),
+        sample_ids=np.insert(schedule.sample_ids, ends, DUMMY_ID),
+        sample_offsets=np.insert(schedule.sample_offsets, ends, 0),
+        lengths=np.insert(schedule.lengths, ends, 0),
+        padded_lengths=np.insert(schedule.padded_lengths, ends, padded),
     )
 
 
-def _share(
-    padded: np.ndarray, cp_size: int, cp_rank: int, layout: CpLayout
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A rank's slots as runs: the piece, the first position and the size of each."""
-    pieces = np.arange(len(padded))
-    if cp_size == 1 or layout == "whole":
-        return pieces, np.zeros_like(pieces), padded
-    if layout == "zigzag":
-        chunks = padded // (2 * cp_size)
-        firsts = np.outer(chunks, [cp_rank, 2 * cp_size - 1 - cp_rank]).ravel()
-        return np.repeat(pieces, 2), firsts, np.repeat(chunks, 2)
-    starts = bounds_of(padded)
-    share = starts[-1] // cp_size
-    inside = np.clip(starts, cp_rank * share, (cp_rank + 1) * share)
-    return pieces, inside[:-1] - starts[:-1], np.diff(inside)
+def longest_dummy(cp_size: int, config: PlanConfig) -> int:
+    """Its positions stay within the model's context."""
+    alignment = config.alignment_for(cp_size)
+    return max(config.longest_piece // alignment, 1) * alignment
+
+
+def packs_on(rank: int, schedule: Schedule) -> Schedule:
+    own = (schedule.rank <= rank) & (rank < schedule.rank + schedule.cp_size)
+    return schedule if own.all() else select_packs(schedule, np.flatnonzero(own))
+
+
+def runs_on(rank: int, schedule: Schedule, layout: CpLayout) -> Runs:
+    """A rank's runs, in the order of its slots."""
+    own = np.flatnonzero((schedule.rank <= rank) & (rank < schedule.rank + schedule.cp_size))
+    pieces = ranges(schedule.bounds[own], np.diff(schedule.bounds)[own])
+    return _runs(schedule, pieces, _packs_of(pieces, schedule), np.full(len(pieces), rank), layout)
+
+
+def runs_of(pieces: np.ndarray, schedule: Schedule, layout: CpLayout) -> Runs:
+    """All the runs of some pieces, by rank and then in the order of its slots."""
+    packs = _packs_of(pieces, schedule)
+    sizes = schedule.cp_size[packs]
+    ranks = ranges(schedule.rank[packs], sizes)
+    runs = _runs(schedule, np.repeat(pieces, sizes), np.repeat(packs, sizes), ranks, layout)
+    return runs[np.argsort(runs.rank, kind="stable")]
+
+
+def lay_out(rank: int, schedule: Schedule, layout: CpLayout) -> Slots:
+    """`schedule` holds only this rank's packs."""
+    runs = runs_on(rank, schedule, layout)
+    packs = _packs_of(runs.piece, schedule)
+    sizes = np.column_stack([runs.real, runs.size - runs.real]).ravel()
+    return Slots(
+        bounds=bounds_of(runs.size)[np.searchsorted(packs, np.arange(schedule.packs + 1))],
+        position_ids=ranges(runs.first, runs.size),
+        padding_mask=np.repeat(np.tile([False, True], len(packs)), sizes),
+        piece_ids=np.repeat(runs.piece - schedule.bounds[packs], runs.size),
+    )
+
+
+def _packs_of(pieces: np.ndarray, schedule: Schedule) -> np.ndarray:
+    return np.searchsorted(schedule.bounds, pieces, side="right") - 1
+
+
+def _runs(
+    schedule: Schedule, pieces: np.ndarray, packs: np.ndarray, ranks: np.ndarray, layout: CpLayout
+) -> Runs:
+    """What each of `ranks` holds of the piece beside it."""
+    padded = schedule.padded_lengths[pieces].astype(np.int64)
+    cp_size, cp_rank = schedule.cp_size[packs], ranks - schedule.rank[packs]
+    if layout == "whole" or cp_size.max(initial=1) == 1:
+        first, size = np.zeros_like(padded), padded
+    elif layout == "zigzag":  # two chunks; a lone rank has one, and an empty one
+        chunk = np.where(cp_size > 1, padded // (2 * cp_size), padded)
+        first = np.column_stack([chunk * cp_rank, padded - chunk * (cp_rank + 1)]).ravel()
+        size = np.column_stack([chunk, chunk * (cp_size > 1)]).ravel()
+        pieces, ranks = np.repeat(pieces, 2), np.repeat(ranks, 2)
+    else:
+        starts = bounds_of(schedule.padded_lengths)
+        pack_starts = starts[schedule.bounds]
+        share = np.diff(pack_starts)[packs] // cp_size
+        low = pack_starts[packs] + cp_rank * share - starts[pieces]
+        first = np.clip(low, 0, padded)
+        size = np.clip(low + share, 0, padded) - first
+    return Runs(pieces, ranks, first, size, np.clip(schedule.lengths[pieces] - first, 0, size))

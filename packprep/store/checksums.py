@@ -45,12 +45,12 @@ def coverage(ids: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> in
     A piece adds a hash of where it stops and takes away a hash of where it starts, so the terms of
     adjoining pieces cancel. That checks a whole plan in any order and in constant memory.
     """
-    sample = _scramble(ids.astype(np.uint64))
-    ends = _scramble(sample + stops.astype(np.uint64))
-    return int((ends - _scramble(sample + np.asarray(starts).astype(np.uint64))).sum())
+    sample = scramble(ids.astype(np.uint64))
+    ends = scramble(sample + stops.astype(np.uint64))
+    return int((ends - scramble(sample + np.asarray(starts).astype(np.uint64))).sum())
 
 
-def _scramble(values: np.ndarray) -> np.ndarray:
+def scramble(values: np.ndarray) -> np.ndarray:
     """One step of SplitMix64."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -88,6 +88,8 @@ class Manifest:
     token_type: str | None
     counts: Counts
     epoch_steps: list[int]
+    cp_sizes: list[int]  # those that occur
+    peak_pieces: int | None  # in one pack
     coverage: int  # of each epoch
     sources: list[Source]
     shards: list[Shard]
@@ -141,7 +143,7 @@ def damaged(place: object, problem: str) -> PlanError:
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
-    """Version 1 lacks `epoch_steps` and some settings, whose defaults describe it."""
+    """Version 1 lacks three keys and some settings, whose defaults describe it."""
     manifest = Manifest(
         plan_id=fields["plan_id"],
         release=fields["release"],
@@ -149,6 +151,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         token_type=fields["token_type"],
         counts=Counts(**fields["counts"]),
         epoch_steps=list(fields.get("epoch_steps", [fields["counts"]["steps"]])),
+        cp_sizes=list(fields.get("cp_sizes", [fields["settings"]["cp"]])),
+        peak_pieces=fields.get("peak_pieces"),
         coverage=int(fields["coverage"], 16),
         sources=[Source(**source) for source in fields["sources"]],
         shards=[Shard(**shard) for shard in fields["shards"]],

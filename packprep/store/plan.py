@@ -21,12 +21,6 @@ from packprep.store.mapped import MappedCorpus, PieceTokens, corpus_changed, map
 from packprep.store.rows import INDEX, BadRow, Rows, decode, require, shard_schema
 
 
-@dataclass(frozen=True)
-class Pack:
-    schedule: Schedule  # of this pack alone
-    tokens: PieceTokens
-
-
 class ShardFile:
     """One mapped shard, with its index in memory."""
 
@@ -81,12 +75,36 @@ class ShardFile:
             raise damaged(self.path, f"it cannot be read ({error})") from None
 
 
+@dataclass(frozen=True)
+class StoredStep:
+    """Some or all packs of one step, whose layout has been checked."""
+
+    schedule: Schedule
+    loss_tokens: np.ndarray  # by pack
+    step_loss_tokens: int  # over all ranks
+    shard: ShardFile
+    batches: dict[int, Rows]
+    rows: np.ndarray  # of each pack, in the shard
+
+    def loss_mask(self, pieces: np.ndarray) -> np.ndarray:
+        """Of some pieces in a plan that stores it. Its checksum is not checked."""
+        packs = np.searchsorted(self.schedule.bounds, pieces, side="right") - 1
+        starts, masks = bounds_of(self.schedule.lengths), []
+        for piece, pack in zip(pieces, packs, strict=True):
+            batch = row_of(self.shard.batch_bounds, self.rows[pack])
+            row = self.rows[pack] - self.shard.batch_bounds[batch]
+            mask = self.batches[batch].batch["loss_mask"][row].values
+            first = starts[piece] - starts[self.schedule.bounds[pack]]
+            masks.append(mask.slice(first, self.schedule.lengths[piece]))
+        return pa.concat_arrays(masks).to_numpy(zero_copy_only=False)
+
+
 class Plan:
     """A plan on disk. One shard is mapped at a time, and no file is held open."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        given = Path(os.path.expanduser(folder))
-        self.folder, self.manifest = given.absolute(), read_manifest(given)
+        self.folder = Path(os.path.expanduser(folder)).absolute()
+        self.manifest = self.manifest_in(folder)
         packs = self.folder / PACKS
         present = set(os.listdir(packs)) if packs.is_dir() else set()
         names = {shard.name for shard in self.manifest.shards}
@@ -95,6 +113,10 @@ class Plan:
         self.strays = sorted(name for name in present - names if name.endswith(".arrow"))
         self._corpus: MappedCorpus | None = None
         self._last: tuple[int, ShardFile] | None = None
+
+    @staticmethod
+    def manifest_in(folder: str | os.PathLike[str]) -> Manifest:
+        return read_manifest(Path(os.path.expanduser(folder)))
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_last": None}
@@ -116,30 +138,57 @@ class Plan:
         return last[1]
 
     def schedule(self) -> Schedule:
-        parts = []
-        for shard in map(self.shard, range(len(self.manifest.shards))):
-            # Joining copies, which lets go of the shard's mapping.
-            parts.append(join_schedules([shard.rows(i).schedule for i in range(len(shard))]))
-        return join_schedules(parts)
+        return join_schedules(list(self.parts()))
 
-    def read_step(self, step: int, rank: int) -> tuple[list[Pack], int]:
-        """The packs that a rank runs in a step, and the step's targets over all ranks."""
-        number = bisect_right(self.manifest.shards, step, key=lambda shard: shard.first_step) - 1
-        shard = self.shard(number)
+    def parts(self, first_step: int = 0) -> Iterator[Schedule]:
+        """The packs of each shard, from the one that holds this step."""
+        for number in range(self._shard_of(first_step), len(self.manifest.shards)):
+            shard = self.shard(number)
+            # Joining copies, which lets go of the shard's mapping.
+            yield join_schedules([shard.rows(i).schedule for i in range(len(shard))])
+
+    def peak_pieces(self) -> int:
+        """The most pieces in a pack. A manifest of version 1 does not say."""
+        peaks = (int(np.diff(part.bounds).max()) for part in self.parts())
+        return self.manifest.peak_pieces or max(peaks)
+
+    def step(self, step: int, rank: int | None) -> StoredStep:
+        """The packs that a rank runs, or all of them."""
+        shard = self.shard(self._shard_of(step))
         start, stop = np.searchsorted(shard.steps, [step, step + 1])
         _, _, first_rank, cp_size, loss_tokens = shard.index[start:stop].T
-        packs = []
-        for row in start + np.flatnonzero((first_rank <= rank) & (rank < first_rank + cp_size)):
-            batch = row_of(shard.batch_bounds, row)
-            own = int(row - shard.batch_bounds[batch])
-            packs.append(Pack(*self.read_rows(shard, batch, own, own + 1)))
-        return packs, int(loss_tokens.sum())
+        own = np.arange(stop - start)
+        if rank is not None:
+            own = np.flatnonzero((first_rank <= rank) & (rank < first_rank + cp_size))
+        rows = start + own
+        numbers = np.searchsorted(shard.batch_bounds, rows, side="right") - 1
+        batches = {number: shard.rows(number) for number in np.unique(numbers).tolist()}
+        parts = [
+            select_packs(batch.schedule, rows[numbers == number] - shard.batch_bounds[number])
+            for number, batch in batches.items()
+        ]
+        schedule = parts[0] if len(parts) == 1 else join_schedules(parts)
+        return StoredStep(schedule, loss_tokens[own], int(loss_tokens.sum()), shard, batches, rows)
+
+    def read_packs(self, step: StoredStep, packs: np.ndarray) -> PieceTokens:
+        """The tokens of some of a step's packs, in rising order."""
+        shard, rows = step.shard, step.rows[packs]
+        breaks = (np.diff(rows) > 1) | np.isin(rows[1:], shard.batch_bounds)
+        parts = []
+        for run in np.split(rows, np.flatnonzero(breaks) + 1):
+            batch = row_of(shard.batch_bounds, run[0])
+            start = int(run[0] - shard.batch_bounds[batch])
+            parts.append(self.read_rows(shard, batch, step.batches[batch], start, start + len(run)))
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return PieceTokens(*map(np.concatenate, columns))
+
+    def _shard_of(self, step: int) -> int:
+        return bisect_right(self.manifest.shards, step, key=lambda shard: shard.first_step) - 1
 
     def read_rows(
-        self, shard: ShardFile, batch: int, start: int, stop: int
-    ) -> tuple[Schedule, PieceTokens]:
-        """Some rows of one record batch, with their tokens."""
-        rows = shard.rows(batch)
+        self, shard: ShardFile, batch: int, rows: Rows, start: int, stop: int
+    ) -> PieceTokens:
+        """The tokens of some rows of one record batch."""
         part = select_packs(rows.schedule, np.arange(start, stop))
         if self._corpus is None:
             tokens = rows.stored_tokens(start, stop)
@@ -157,7 +206,7 @@ class Plan:
             raise self._changed(part.sample_ids[part.bounds[row] : part.bounds[row + 1]])
         with shard.checking(shard.batch_bounds[batch] + start):
             require(same, "the checksum of its tokens does not match")
-        return part, tokens
+        return tokens
 
     def _changed(self, sample_ids: np.ndarray) -> Exception:
         assert self._corpus

@@ -30,10 +30,13 @@ def verify_plan(plan: Plan, advance: Callable[[int], None]) -> None:
             with shard.checking(shard.batch_bounds[batch]):
                 _check_places(part, last, config)
                 _check_sizes(part, config)
+                within = np.diff(part.bounds) <= (manifest.peak_pieces or len(part.lengths))
+                within &= np.isin(part.cp_size, manifest.cp_sizes)
+                require(within, "the manifest does not allow for its pieces or its group's size")
                 if config.lengths:
                     require(rows.token_checksums == 0, "its checksum does not match")
                 else:
-                    _check_targets(rows, plan.read_rows(shard, batch, 0, part.packs)[1])
+                    _check_targets(rows, plan.read_rows(shard, batch, rows, 0, part.packs))
             offsets = part.sample_offsets
             _cover(part, epoch_ends, covered)
             last = part.step[-1], part.micro_batch[-1], part.rank[-1] + part.cp_size[-1]

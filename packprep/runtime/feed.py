@@ -1,0 +1,230 @@
+"""Any step of a plan on this rank, by whichever way the options ask for."""
+
+import os
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from threading import Lock
+from typing import Any
+
+import torch
+
+from packprep import __version__
+from packprep.config import PlanConfig
+from packprep.errors import ConfigError, PlanError
+from packprep.runtime.batch import TOKEN_FIELDS, Batch, Step
+from packprep.runtime.elastic import check_fit, resized
+from packprep.runtime.groups import CpGroups, ParallelGroups, cp_groups
+from packprep.runtime.job import Claims, Job
+from packprep.runtime.loaders import Direct, Outgoing, Rerouter
+from packprep.runtime.messages import Message
+from packprep.runtime.options import Options
+from packprep.runtime.ranks import place_from_groups, place_from_numbers
+from packprep.runtime.share import Share, pack_columns, slot_columns, without_rows
+from packprep.runtime.tensors import Staged, find_device, stage
+from packprep.runtime.wire import message_of
+from packprep.store.discovery import Paths
+from packprep.store.manifest import MANIFEST
+from packprep.store.plan import Plan
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A step that only waits to be copied to its device."""
+
+    staged: Staged
+    max_seqlens: list[int]
+    cp_sizes: list[int]
+    loss_tokens: int
+
+
+Prepared = Ready | Outgoing | Message | None
+
+
+class Feed:
+    """Opening one is collective, and ends in the same error on every rank or on none."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        corpus: Paths | None,
+        options: Options,
+        groups: ParallelGroups | None,
+        numbers: dict[str, int | None],
+        device: torch.device | str | int | None,
+    ) -> None:
+        plain = numbers["dp_rank"] is not None or numbers["cp_rank"] is not None
+        if groups and plain:
+            raise ConfigError("Pass either groups= or plain ranks, not both.")
+        self.options, self.job = options, Job() if plain else Job.of(groups or ParallelGroups())
+        self._reads = self.job.reads or not options.broadcast
+        self._lock = Lock()
+        self._plan: Plan | None = None
+        self._direct: Direct | None = None
+        self._rerouter: Rerouter | None = None
+        self._fits_from: int | None = None
+
+        facts = self.job.agree(lambda: {**options.check(plain), **self._open(folder, corpus)})
+        self.plan_id: str = facts["the plan"]
+        self.planned = PlanConfig.from_json(facts["_settings"])
+        self._epoch_ends = list(accumulate(facts["_epoch_steps"]))
+        self.steps: int = self._epoch_ends[-1]
+        asked = {"whole_batches=": repr(options.whole_batches)}
+        self.job.agree(lambda: self._settle(facts, groups, numbers, plain, device), asked)
+
+        self.cp_groups: CpGroups = {}
+        if self.job.dp_cp:
+            sizes = facts["_cp_sizes"] if self.config == self.planned else self.config.cp_sizes
+            self.cp_groups = cp_groups(self.job.dp_cp, groups.cp if groups else None, sizes)
+
+    def _open(self, folder: str | os.PathLike[str], corpus: Paths | None) -> Claims:
+        """A rank that does not read needs no plan, and learns the facts from the others."""
+        claims: dict[str, Any] = {"the release of packprep": __version__}
+        if not self._reads and not os.path.exists(
+            os.path.join(os.path.expanduser(folder), MANIFEST)
+        ):
+            return claims
+        plan = Plan(folder) if self._reads else None
+        manifest = plan.manifest if plan else Plan.manifest_in(folder)
+        claims |= {"the plan": manifest.plan_id, "_settings": manifest.settings.to_json()}
+        claims |= {"_epoch_steps": manifest.epoch_steps, "_cp_sizes": manifest.cp_sizes}
+        if plan is None:
+            return claims
+        if self.options.samples is not None and corpus is not None:
+            raise ConfigError("samples= and corpus= both say where the tokens are. Pass one.")
+        if self.options.samples is None:
+            if manifest.settings.lengths:
+                raise PlanError(
+                    f"{folder}: this plan was made with --lengths and has no tokens to replay. "
+                    "Make it from the tokenized corpus, or pass reroute=True and samples=."
+                )
+            plan.find_corpus(corpus)
+        self._plan = plan
+        claims["whether samples= is given"] = self.options.samples is not None
+        return claims | {"_peak_pieces": plan.peak_pieces() if self.options.fixed_shapes else 0}
+
+    def _settle(
+        self,
+        facts: Claims,
+        groups: ParallelGroups | None,
+        numbers: dict[str, int | None],
+        plain: bool,
+        device: torch.device | str | int | None,
+    ) -> Claims:
+        options, planned, sizes = (
+            self.options,
+            self.planned,
+            (numbers["dp_size"], numbers["cp_size"]),
+        )
+        if plain:
+            ranks = numbers["dp_rank"] or 0, numbers["cp_rank"] or 0
+            place = place_from_numbers(planned, ranks, sizes, options.elastic)
+        elif not self.job.dp_cp and (sizes[0] or 1) * (sizes[1] or 1) > 1:
+            raise ConfigError("Sizes alone would make every process rank 0. Pass dp_rank= too.")
+        else:
+            place = place_from_groups(
+                planned, self.job, groups or ParallelGroups(), sizes, options.elastic
+            )
+        self.rank, self.config = place.rank, resized(planned, place.dp, place.cp)
+        peak = facts["_peak_pieces"]
+        if options.fixed_shapes and self.config != planned:
+            # Larger packs get more pieces, but never more than the fixed width.
+            peak *= -(-self.config.largest_capacity // planned.largest_capacity)
+            peak = min(peak, planned.max_samples_per_pack or peak)
+            self.config = replace(self.config, max_samples_per_pack=peak)
+        self._fixed = options.fixed_shape(self.config, peak)
+        self._whole_stages = options.whole_stages(self.job, planned)
+        self.device = find_device(device)
+        if self._plan:
+            self._direct = Direct(
+                plan=self._plan,
+                config=self.config,
+                rank=self.rank,
+                cp_layout=options.cp_layout,
+                fixed_shapes=options.fixed_shapes,
+            )
+        if self._direct and options.reroute:
+            self._rerouter = Rerouter(
+                self._direct, self.job.dp_cp, options.transport, options.samples, options.owner
+            )
+        layout = {"the layout": f"DP {place.dp}, CP {place.cp}"}
+        return layout | {"whether groups= has cp": bool(groups and groups.cp)}
+
+    def check_fit(self, first: int) -> None:
+        """Whether an elastic run holds every piece from this step on."""
+        if self._plan and (self._fits_from is None or first < self._fits_from):
+            check_fit(self._plan, first, self.config)
+            self._fits_from = first
+
+    def start(self, first: int) -> None:
+        """Collective, before a loop."""
+
+        def claim() -> Claims:
+            self.check_fit(first)
+            with self._lock:
+                routed = self._rerouter.claims(first % self.steps) if self._rerouter else {}
+            return {"the step to go on from": first, **routed}
+
+        self.job.agree(claim)
+        if self._rerouter:
+            self._rerouter.vouched_for = first % self.steps
+
+    def prepare(self, index: int) -> Prepared:
+        """All that needs no collective."""
+        direct = self._direct
+        with self._lock:
+            if self._rerouter:
+                return self._rerouter.prepare(index)
+            if direct and self.options.broadcast:
+                return message_of(lambda: direct.load(index).to_message())
+            return self._ready(direct.load(index)) if direct else None
+
+    def finish(self, index: int, prepared: Prepared) -> Step:
+        rerouter = self._rerouter
+        if isinstance(prepared, Outgoing) and rerouter:
+            outgoing = prepared
+            if self.options.broadcast:
+                prepared = message_of(lambda: rerouter.finish(outgoing).to_message())
+            else:
+                prepared = self._ready(rerouter.finish(outgoing))
+        if not isinstance(prepared, Ready):
+            assert not isinstance(prepared, Outgoing)
+            whole = any(self._whole_stages)
+            message = self.job.relay(prepared, lambda own: own if whole else without_rows(own))
+            prepared = self._ready(Share.from_message(message))
+        fields = zip(
+            prepared.staged.by_batch(), prepared.max_seqlens, prepared.cp_sizes, strict=True
+        )
+        absent: dict[str, Any] = dict.fromkeys(TOKEN_FIELDS)
+        batches = [
+            Batch(
+                **(absent | tensors),
+                max_seqlen=max_seqlen,
+                cp_size=size,
+                cp_group=self.cp_groups.get(size),
+            )
+            for tensors, max_seqlen, size in fields
+        ]
+        epoch = bisect_right(self._epoch_ends, index)
+        return Step(
+            index, batches, prepared.loss_tokens, self.config.ranks, epoch, self._whole_stages
+        )
+
+    def _ready(self, share: Share) -> Ready:
+        columns, max_seqlens = pack_columns(share.schedule, self._fixed)
+        columns |= slot_columns(share, self.rank, self.options.cp_layout, self.options.pad_id)
+        sizes = share.schedule.cp_size.tolist()
+        return Ready(stage(columns, self.device), max_seqlens, sizes, share.loss_tokens)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For another process, which has neither these groups nor this device."""
+        if self.options.reroute or self.options.broadcast:
+            raise ConfigError(
+                "A reader with reroute or broadcast issues collectives, so it cannot run in a "
+                "DataLoader's workers or be pickled. Iterate over it directly: it prefetches."
+            )
+        alone = {"job": Job(), "cp_groups": {}, "device": torch.device("cpu"), "_lock": None}
+        return vars(self) | alone
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=Lock())
