@@ -21,6 +21,7 @@ _LEVEL, _WAVE, _PIECES = range(3)  # columns of `packs`
 _LOWER = 0.99  # ceilings start below the estimate, as they can only rise
 _RISE = 0.003  # at first; every rise is larger, which bounds their number
 _LASTING = 0.15  # the part of a draft's imbalance that polishing is expected to leave
+_ROOMY = 0.88  # fill
 _CLOSE = 1.01
 _FEW = 128  # pieces: with fewer, drafts are cheap and their times erratic
 
@@ -51,7 +52,9 @@ def draft_steps(
     for step in range(len(scores)):
         first, own = bounds[step], loads[bounds[step] : bounds[step + 1]]
         home, work = np.empty(len(own), np.int64), np.zeros(len(groups))
+        tokens = 0.0
         for piece in range(len(own)):
+            tokens += own[piece, 0, TOKENS]
             for level in range(len(groups)):
                 work[level] += own[piece, level, COST] / ranks
         waves, best, stale, tries = wave_ranges[step, 0], np.inf, 0, 0
@@ -91,7 +94,12 @@ def draft_steps(
                     scores[step, worst] = score
                     _emit(groups, packs, home, drafts[worst], first)
             stale = stale + 1 if best == before < np.inf else 0
-            if waves >= len(own) or stale > (len(own) < _FEW):
+            # With plenty of room already, one more wave only adds its launch.
+            roomy = found and len(groups) == 1 and not by_rank and _FEW <= len(own) <= slots
+            roomy = (
+                roomy and tokens < _ROOMY * waves * groups[0, CAPACITY] * ranks / groups[0, RANKS]
+            )
+            if roomy or waves >= len(own) or stale > (len(own) < _FEW):
                 break
             tries += 1
             waves += multiple * (1 + min(tries, 8) * waves // (64 * multiple))

@@ -146,7 +146,7 @@ def _polish(
             if excess[packs[pack, _LANE]] > 0 and packs[pack, _PIECES]:
                 slow[active] = pack
                 active += 1
-        for _ in range(min(len(packs), count) if active else 0):
+        for _ in range(min(len(packs), count, max(count // 12, 85)) if active else 0):
             # Of two random packs, the slower gives and the quicker takes.
             state, i = _below(state, active)
             state, j = _below(state, active)
