@@ -9,6 +9,7 @@ from packprep import ConfigError, PackprepError, __version__
 
 from .calibrate import calibrate
 from .demo import demo
+from .export import export
 from .inspect import inspect
 from .plan import plan
 from .verify import verify
@@ -53,7 +54,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, demo, inspect, plan, verify],
+    commands=[calibrate, demo, export, inspect, plan, verify],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="packprep")

@@ -16,12 +16,13 @@ MAY_IMPORT = {
     "store": set(),
     "planner": {"numba"},
     "corpus": {"store", "datasets"},
-    "runtime": {"store", "planner", "torch"},
+    "runtime": {"store", "planner", "torch", "transformers", "datasets"},
+    "export": {"store", "datasets"},
     "report": {"store", "planner"},
     "build": {"corpus", "planner", "store"},
-    "cli": {"build", "report", "corpus", "store", "runtime", "click"},
+    "cli": {"build", "report", "export", "corpus", "store", "runtime", "click"},
 }
-WATCHED = {*MAY_IMPORT, "numba", "torch", "datasets", "click"} - {"base"}
+WATCHED = {*MAY_IMPORT, "numba", "torch", "transformers", "datasets", "click"} - {"base"}
 
 
 def imports(node):
@@ -38,8 +39,8 @@ def test_imports_point_one_way():
     files = [*ROOT.glob("packprep/**/*.py"), *ROOT.glob("cli/*.py")]
     assert len(files) > 30
     for file in files:
-        part = file.stem if file.parent.name == "packprep" else file.parent.name
-        part = "planner" if part == "fixed" else part
+        top, inner, *_ = file.relative_to(ROOT).with_suffix("").parts
+        part = inner if top == "packprep" else top
         names = imports(ast.parse(file.read_text()))
         used = {name.removeprefix("packprep.").split(".")[0] for name in names} & WATCHED
         assert used - {part} <= MAY_IMPORT.get(part, MAY_IMPORT["base"]), file
@@ -58,10 +59,14 @@ COMMAND = "from packprep.cli import main; main({!r}.split(), standalone_mode=Fal
     "script, unloaded",
     [
         ("import packprep", "numpy numba torch datasets click"),
-        ("import packprep; list(packprep.PackedReader('plan'))", "numba datasets click"),
+        (
+            "import packprep; list(packprep.PackedReader('plan'))",
+            "numba transformers datasets click",
+        ),
         (COMMAND.format("plan data -o new --seq-len 32"), "torch datasets"),
         (COMMAND.format("inspect plan"), "numba torch datasets"),
         (COMMAND.format("verify plan"), "numba torch datasets"),
+        (COMMAND.format("export plan -o out --format trl"), "numba torch datasets"),
         (COMMAND.format("--help"), "numpy numba torch datasets"),
     ],
 )

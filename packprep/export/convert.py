@@ -1,0 +1,106 @@
+"""Stream a plan into a target format, one record batch at a time."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from packprep.errors import PlanError
+from packprep.export.bridge import Bridge
+from packprep.export.folder import replacing
+from packprep.export.summary import summarize
+from packprep.export.target import Target
+from packprep.export.trl import Trl
+from packprep.ragged import bounds_of
+from packprep.schedule import Schedule, select_packs
+from packprep.store.discovery import Paths
+from packprep.store.manifest import Manifest
+from packprep.store.mapped import PieceTokens
+from packprep.store.plan import Plan, ShardFile
+from packprep.store.samples import IGNORE
+
+TARGETS: dict[str, Callable[[Manifest, int | None], Target]] = {"bridge": Bridge, "trl": Trl}
+
+
+def export_plan(
+    plan: Plan,
+    folder: Path,
+    format: str,
+    *,
+    corpus: Paths | None,
+    pad_id: int | None,
+    force: bool,
+    advance: Callable[[int], None],
+) -> str:
+    """Write the export, and return what the user needs to know about it."""
+    manifest = plan.manifest
+    target = TARGETS[format](manifest, pad_id)
+    if manifest.settings.lengths:
+        raise PlanError(
+            f"{plan.folder}: a plan made with --lengths has no tokens to export. "
+            "Plan the corpus itself."
+        )
+    plan.find_corpus(corpus)
+    folder = Path(os.path.expanduser(folder)).absolute()
+    waves: set[int] = set()
+    with replacing(folder, force, {"format": format, "plan_id": manifest.plan_id}) as new:
+        for number in range(len(manifest.shards)):
+            shard = plan.shard(number)
+            ends_step = np.append(np.diff(shard.steps) > 0, True)
+            waves.update((shard.index[ends_step, 1] + 1).tolist())
+            target.write(new, number, _convert(plan, shard, target, advance))
+        target.finish(new)
+    return summarize(manifest, target, folder, waves)
+
+
+def _convert(
+    plan: Plan, shard: ShardFile, target: Target, advance: Callable[[int], None]
+) -> Iterator[pa.RecordBatch]:
+    for batch in range(len(shard)):
+        rows = shard.rows(batch)
+        packs = rows.schedule
+        _check_fit(plan, packs, target)
+        tokens = plan.read_rows(shard, batch, rows, 0, packs.packs)
+        advance(packs.packs)
+        if plan.manifest.settings.dynamic_cp:  # rows have no ranks, so there is no place to hold
+            packs = select_packs(packs, np.flatnonzero(np.diff(packs.bounds)))
+        if packs.packs:
+            yield target.convert(*_with_dummies(packs, tokens, *target.filler()))
+
+
+def _check_fit(plan: Plan, packs: Schedule, target: Target) -> None:
+    slots = target.slots(packs)
+    if (slots > target.capacity).any():
+        row = np.argmax(slots > target.capacity)
+        raise PlanError(
+            f"{plan.folder}, step {packs.step[row]}, micro-batch {packs.micro_batch[row]}, rank "
+            f"{packs.rank[row]}: this pack needs {slots[row]:,} tokens, and {target.name} has no "
+            f"dynamic CP to run more than {target.capacity:,}. Plan without --dynamic-cp."
+        )
+
+
+def _with_dummies(
+    packs: Schedule, tokens: PieceTokens, length: int, token: int
+) -> tuple[Schedule, PieceTokens]:
+    """Give each filler a piece with no target, so that the rows after it stay on their ranks."""
+    sizes = np.diff(packs.bounds)
+    pieces = packs.bounds[:-1][sizes == 0]
+    if not len(pieces):
+        return packs, tokens
+    slots = np.repeat(bounds_of(packs.lengths)[pieces], length)
+    filled = replace(
+        packs,
+        bounds=bounds_of(np.maximum(sizes, 1)),
+        sample_ids=np.insert(packs.sample_ids, pieces, -1),
+        sample_offsets=np.insert(packs.sample_offsets, pieces, 0),
+        lengths=np.insert(packs.lengths, pieces, length),
+        padded_lengths=np.insert(packs.padded_lengths, pieces, length),
+    )
+    return filled, PieceTokens(
+        np.insert(tokens.input_ids, slots, token),
+        np.insert(tokens.loss_mask, slots, False),
+        np.insert(tokens.last_labels, pieces, IGNORE),
+    )
