@@ -22,7 +22,13 @@ send"""
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch.distributed.checkpoint", "packprep.runtime.online", "pytest"]
+    [
+        "torch.distributed.checkpoint",
+        "packprep.planner",
+        "packprep.runtime.hf.trainer",
+        "trl.trainer.sft_trainer",
+        "pytest",
+    ]
 )
 
 

@@ -64,6 +64,8 @@ def open_differently(rank):
             PackedReader(**{"plan": "plan", "groups": groups, **(fault if rank == 5 else {})})
     with all_raise(ConfigError, "disagree on the plan"):
         PackedReader("other" if rank == 5 else "plan", groups=groups, broadcast=True)
+    with all_raise(ConfigError, "does not give the new DP size"):
+        PackedReader("plan", elastic=True)
     for way in {}, {"reroute": True}, {"broadcast": True}:
         reader = PackedReader("plan", groups=groups, **way)
         if rank == 5:
@@ -121,6 +123,9 @@ def load_badly(rank):
         list(PackedReader("plan", owner=lambda i: int(rank == 2 and i == 23), **way))
     with all_raise(ConfigError, "owner= gives 2 for sample 23"):
         list(PackedReader("plan", owner=lambda i: 2 * (i == 23), **way))
+
+    with all_raise(ConfigError, "does not cover every sample"):
+        list(PackedReader("plan", owner=[0] * 23, **way))
 
     # Without reroute, nothing passes between DP ranks.
     for broadcast, fails in (True, rank in (2, 3, 6, 7)), (False, rank == 2):

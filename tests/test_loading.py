@@ -9,6 +9,7 @@ from corpora import masked_rows, write_arrow
 from jobs import run_job
 from test_ways import assert_same
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packprep import ConfigError, PackedReader, PlanConfig, make_plan
 
@@ -102,6 +103,27 @@ def test_a_dataloaders_workers_keep_the_order_and_the_position(context, persiste
             for batch, same in zip(step, reader[index], strict=True):
                 assert_same(batch, same)
             assert reader.state_dict()["step"] == index + 1
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_torchdatas_loader_resumes_from_every_step(workers):
+    def loader():
+        return StatefulDataLoader(PackedReader("plan"), batch_size=None, num_workers=workers)
+
+    plan(global_batch_size=10)
+    first = loader()
+    for step in first:
+        resumed = loader()
+        resumed.load_state_dict(first.state_dict())
+        assert [later.index for later in resumed] == list(range(step.index + 1, 8))
+
+
+def test_persistent_workers_do_not_start_again_after_a_loop_that_was_left():
+    reader = PackedReader(plan(global_batch_size=4))
+    loader = DataLoader(reader, batch_size=None, num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    with pytest.raises(ConfigError, match="persistent_workers=False"):
+        list(loader)
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver"])

@@ -200,6 +200,9 @@ def fail_online(rank):
     with all_raise(StopIteration, "On rank 2"):
         call([good], count=2)
 
+    with all_raise(StopIteration, "On rank 6"):  # the last stage
+        wrap_data_iterator(None if rank % 2 else iter([good] * (rank != 6)), config, 1, groups)
+
     iterator, *numbers = call([], count=0)
     assert numbers == [0, 0, 0]
     assert iterator is None if rank % 2 else list(iterator) == iterator.send_back([]) == []
@@ -218,8 +221,22 @@ def test_cp_ranks_must_draw_the_same_samples():
 
 def draw_differently(rank):
     config = megatron_config("dp_balanced", context_parallel_size=2)
-    with all_raise(CorpusError, "share a CP group but drew different samples"):
-        wrap_data_iterator(iter([sample(0, 5 + rank, 8)]), config, 1)
+    for own in sample(0, 5 + rank, 8), sample(rank, 8, 8):
+        with all_raise(CorpusError, "share a CP group but drew different samples"):
+            wrap_data_iterator(iter([own]), config, 1)
+    world = dist.group.WORLD  # Megatron's GTP peers count as DP
+    peers = SimpleNamespace(dp_cp=None, dp_cp_gtp_remat=world, dp_gtp_remat=world)
+    assert (
+        wrap_data_iterator(iter([[sample(0, 60, 60)] * (1 + 4 * rank)]), config, 1, peers)[1] == 3
+    )
+
+
+def test_packs_leave_room_for_megatrons_own_padding(monkeypatch):
+    module = SimpleNamespace(get_packed_sequence_alignment=lambda config, tp: (64, True))
+    monkeypatch.setitem(sys.modules, "megatron.core.datasets.data_schedule_utils", module)
+    config = megatron_config("dp_balanced", 100, cuda_graph_thd_max_packed_sequences=4)
+    assert wrap_data_iterator(iter([[sample(0, 49, 49)] * 2]), config, 1)[1] == 2
+    assert wrap_data_iterator(iter([[sample(0, 2, 2)] * 7]), config, 1)[1] == 3
 
 
 def test_megatrons_wrapper_is_used_where_megatron_is_loaded(monkeypatch):

@@ -43,7 +43,11 @@ def replay(plan, **arguments):
 
 
 def plain(batch):
-    return [value.tolist() if hasattr(value, "tolist") else value for value in vars(batch).values()]
+    """The fields that a batch had when the first plans were stored."""
+    return [
+        value.tolist() if hasattr(value, "tolist") else value
+        for value in list(vars(batch).values())[:13]
+    ]
 
 
 def test_one_worker_and_two_write_the_same_bytes(cli, small_shards, monkeypatch):

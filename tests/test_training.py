@@ -111,3 +111,11 @@ def test_fewer_cp_ranks_are_refused_only_while_a_long_piece_remains(small_shards
     assert max(len(batch.tokens) for step in reader for batch in step) <= 32
     with pytest.raises(PlanError, match="pass elastic=True"):
         PackedReader("plan", dp_rank=0).load_state_dict(reader.state_dict())
+
+
+@pytest.mark.parametrize("dp, sizes", [(1, {1}), (5, {5}), (6, {2, 6})])
+def test_a_least_cp_size_does_not_bar_any_number_of_ranks(dp, sizes):
+    config = PlanConfig(seq_len=64, dp=4, dynamic_cp=True, min_cp=2)
+    make_plan(write_arrow("data.arrow", ROWS), "plan", config)
+    reader = PackedReader("plan", dp_rank=0, dp_size=dp, elastic=True)
+    assert {batch.cp_size for step in reader for batch in step} <= sizes

@@ -1,5 +1,9 @@
-"""Replay a plan in a trainer, or schedule online. The only importer of torch."""
+"""Replay a plan in a trainer, or schedule online. The only importer of torch.
 
+The names below are public, and are imported on first use.
+"""
+
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +14,35 @@ if find_spec("torch") is None:
     )
 
 if TYPE_CHECKING:
+    from packprep.runtime.hf.attention import use_packed_attention
+    from packprep.runtime.hf.trainer import with_plan
+    from packprep.runtime.leaks import samples_stay_apart
+    from packprep.runtime.megatron_batch import (
+        get_batch_on_this_rank_for_sequence_packing,
+        packed_seq_params,
+    )
     from packprep.runtime.online import wrap_data_iterator
 
-__all__ = ["wrap_data_iterator"]
+__all__ = [
+    "get_batch_on_this_rank_for_sequence_packing",
+    "packed_seq_params",
+    "samples_stay_apart",
+    "use_packed_attention",
+    "with_plan",
+    "wrap_data_iterator",
+]
+
+_HOMES = {
+    "get_batch_on_this_rank_for_sequence_packing": "megatron_batch",
+    "packed_seq_params": "megatron_batch",
+    "samples_stay_apart": "leaks",
+    "use_packed_attention": "hf.attention",
+    "with_plan": "hf.trainer",
+    "wrap_data_iterator": "online",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'packprep.runtime' has no attribute {name!r}")
-    from packprep.runtime.online import wrap_data_iterator  # this loads the planner
-
-    return wrap_data_iterator
+    return getattr(import_module(f"packprep.runtime.{_HOMES[name]}"), name)

@@ -7,6 +7,9 @@ from typing import Any, Self
 import torch
 from torch.distributed import ProcessGroup
 
+from packprep.errors import ConfigError
+from packprep.store.samples import IGNORE
+
 TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids"
 
 
@@ -33,6 +36,48 @@ class Batch:
     sample_offsets: torch.Tensor
     cp_size: int
     cp_group: ProcessGroup | None
+
+    cp_layout: str = "whole"
+    dynamic_cp: bool = False
+
+    def as_hf(self) -> dict[str, Any]:
+        """Keyword arguments for a Hugging Face causal model, whose `.loss` is then the sum."""
+        self._require_whole("as_hf()", "Stock attention would see only this rank's chunks")
+        if self.tokens is None:
+            raise ConfigError(
+                "This stage has only lengths. Open the reader with whole_batches=True."
+            )
+        # The model shifts `labels` itself, and so could not give a split piece its last target.
+        unshifted = self.labels.roll(1).masked_fill(self.position_ids == 0, IGNORE)
+        return {
+            "input_ids": self.tokens[None],
+            "position_ids": self.position_ids[None],
+            "labels": unshifted[None],
+            "shift_labels": self.labels[None],
+            "num_items_in_batch": 1,
+            "use_cache": False,  # with a cache, the model does not look for packed samples
+            "cu_seq_lens_q": self.cu_seqlens_padded,
+            "cu_seq_lens_k": self.cu_seqlens_padded,
+            "max_length_q": self.max_seqlen,
+            "max_length_k": self.max_seqlen,
+        }
+
+    def as_megatron(self) -> dict[str, torch.Tensor]:
+        """Megatron-Core's micro-batch, as `wrap_data_iterator` yields it."""
+        self._require_whole("as_megatron()", "Megatron cuts a pack for CP itself")
+        names = "tokens", "labels", "position_ids", "loss_mask", "cu_seqlens", "cu_seqlens_padded"
+        batch = {name: value for name in names if (value := getattr(self, name)) is not None}
+        batch["max_seqlen"] = self.cu_seqlens.new_full((), self.max_seqlen)
+        if self.dynamic_cp:
+            batch["local_cp_size"] = self.cu_seqlens.new_full((), self.cp_size)
+        return batch
+
+    def _require_whole(self, method: str, reason: str) -> None:
+        if self.cp_layout != "whole" and (self.cp_size > 1 or self.dynamic_cp):
+            raise ConfigError(
+                f"{method} needs the whole pack, and this reader cuts it for CP. {reason}. "
+                'Plan without CP, or open the reader with cp_layout="whole".'
+            )
 
 
 def changed(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor], **fields: Any) -> Batch:
@@ -65,6 +110,7 @@ class Step:
         self.loss_scale = ranks / max(loss_tokens, 1)
         self._batches = batches
         self._whole_stages = tuple(whole_stages)
+        self._padded_sums = 0, 0  # of lengths and their squares, in the packs that this rank leads
         self._on_first_use: Callable[[Step], None] | None = None
 
     def __len__(self) -> int:

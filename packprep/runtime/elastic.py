@@ -15,6 +15,9 @@ def resized(config: PlanConfig, dp: int, cp: int) -> PlanConfig:
     if (dp, cp) == (config.dp, config.cp):
         return config
     dynamic = config.dynamic_cp and dp * cp > 1
+    # The least group size that is allowed now, and no smaller than planned unless the job is.
+    min_cp = config.min_cp if config.min_cp.bit_count() == 1 else 1 << config.min_cp.bit_length()
+    min_cp = 1 if not dynamic else dp * cp if dp * cp % min_cp else min_cp
     try:
         new = replace(
             config,
@@ -22,7 +25,7 @@ def resized(config: PlanConfig, dp: int, cp: int) -> PlanConfig:
             dp=dp,
             cp=cp,
             dynamic_cp=dynamic,
-            min_cp=config.min_cp,
+            min_cp=min_cp,
             max_sample_len=1,
             micro_batches=None,
             global_batch_size=1,  # `schedule_step` puts in each step's own

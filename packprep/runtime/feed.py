@@ -36,6 +36,7 @@ class Ready:
     max_seqlens: list[int]
     cp_sizes: list[int]
     loss_tokens: int
+    padded_sums: tuple[int, int]
 
 
 Prepared = Ready | Outgoing | Message | None
@@ -54,6 +55,8 @@ class Feed:
         device: torch.device | str | int | None,
     ) -> None:
         plain = numbers["dp_rank"] is not None or numbers["cp_rank"] is not None
+        if groups is not None and not isinstance(groups, ParallelGroups):
+            raise ConfigError("groups= takes ParallelGroups. For a mesh, use its from_mesh().")
         if groups and plain:
             raise ConfigError("Pass either groups= or plain ranks, not both.")
         self.options, self.job = options, Job() if plain else Job.of(groups or ParallelGroups())
@@ -176,7 +179,7 @@ class Feed:
             if self._rerouter:
                 return self._rerouter.prepare(index)
             if direct and self.options.broadcast:
-                return message_of(lambda: direct.load(index).to_message())
+                return message_of(lambda: direct.load(index).to_message(index))
             return self._ready(direct.load(index)) if direct else None
 
     def finish(self, index: int, prepared: Prepared) -> Step:
@@ -184,14 +187,14 @@ class Feed:
         if isinstance(prepared, Outgoing) and rerouter:
             outgoing = prepared
             if self.options.broadcast:
-                prepared = message_of(lambda: rerouter.finish(outgoing).to_message())
+                prepared = message_of(lambda: rerouter.finish(outgoing).to_message(index))
             else:
                 prepared = self._ready(rerouter.finish(outgoing))
         if not isinstance(prepared, Ready):
             assert not isinstance(prepared, Outgoing)
             whole = any(self._whole_stages)
             message = self.job.relay(prepared, lambda own: own if whole else without_rows(own))
-            prepared = self._ready(Share.from_message(message))
+            prepared = self._ready(Share.from_message(message, index))
         fields = zip(
             prepared.staged.by_batch(), prepared.max_seqlens, prepared.cp_sizes, strict=True
         )
@@ -202,19 +205,24 @@ class Feed:
                 max_seqlen=max_seqlen,
                 cp_size=size,
                 cp_group=self.cp_groups.get(size),
+                cp_layout=self.options.cp_layout,
+                dynamic_cp=self.config.dynamic_cp,
             )
             for tensors, max_seqlen, size in fields
         ]
         epoch = bisect_right(self._epoch_ends, index)
-        return Step(
+        step = Step(
             index, batches, prepared.loss_tokens, self.config.ranks, epoch, self._whole_stages
         )
+        step._padded_sums = prepared.padded_sums
+        return step
 
     def _ready(self, share: Share) -> Ready:
         columns, max_seqlens = pack_columns(share.schedule, self._fixed)
         columns |= slot_columns(share, self.rank, self.options.cp_layout, self.options.pad_id)
         sizes = share.schedule.cp_size.tolist()
-        return Ready(stage(columns, self.device), max_seqlens, sizes, share.loss_tokens)
+        sums = share.padded_sums(self.rank)
+        return Ready(stage(columns, self.device), max_seqlens, sizes, share.loss_tokens, sums)
 
     def __getstate__(self) -> dict[str, Any]:
         """For another process, which has neither these groups nor this device."""

@@ -48,6 +48,8 @@ class ParallelGroups:
             )
         own = {name: mesh.get_group(name) for name in ("cp", "tp", "pp") if name in names}
         inner = [name for name in names if name in data] + ["cp"] * ("cp" in names)
+        if "cp" in names and any(names.index(name) > names.index("cp") for name in data):
+            raise ConfigError(f"The mesh has the dimensions {names}. Put cp after those of DP.")
         if len(inner) < 2:
             return cls(dp_cp=mesh.get_group(inner[0]) if inner else None, **own)
         outer = [name for name in names if name not in inner]

@@ -103,7 +103,9 @@ def from_rows(
     tensors, bounds = {}, bounds_of(np.array([field.width for field in fields]))
     for field, (start, stop) in zip(fields, pairwise(bounds), strict=True):
         blank = IGNORE if field.name == "labels" else 0
-        values = torch.full((count, *field.shape), blank, dtype=getattr(torch, field.dtype))
+        values = torch.full(
+            (count, *field.shape), blank, dtype=getattr(torch, field.dtype), device="cpu"
+        )
         if len(places):
             values.view(-1).view(torch.uint8).view(count, -1).numpy()[places] = rows[:, start:stop]
         tensors[field.name] = values

@@ -189,7 +189,12 @@ class Rerouter:
         if owner is None:
             return ids % ranks
         find: Callable[[int], Any] = owner if callable(owner) else owner.__getitem__
-        owners = np.array([find(sample) for sample in ids.tolist()])
+        try:
+            owners = np.array([find(sample) for sample in ids.tolist()])
+        except LookupError as error:
+            raise ConfigError(
+                f"owner= does not cover every sample: {error!r}. Extend it."
+            ) from error
         valid = owners.dtype.kind in "iu" and owners.ndim == 1
         wrong = (owners < 0) | (owners >= ranks) if valid else np.ones(len(ids), bool)
         if wrong.any():

@@ -2,16 +2,29 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from packprep.config import MAX_SEQ_LEN, PlanConfig
 from packprep.errors import ConfigError
 from packprep.model_cost import ModelCost
 from packprep.runtime.groups import ParallelGroups
 from packprep.runtime.job import Job, size_of
+from packprep.runtime.tensors import find_device
 
 _DYNAMIC = "default_dynamic_cp"
+
+
+@dataclass
+class MicroBatches(Iterator[dict[str, torch.Tensor]]):
+    batches: Iterator[dict[str, torch.Tensor]]
+
+    def __next__(self) -> dict[str, torch.Tensor]:
+        return next(self.batches)
 
 
 def groups_of(pg_collection: Any) -> ParallelGroups:
@@ -20,23 +33,43 @@ def groups_of(pg_collection: Any) -> ParallelGroups:
         state = sys.modules.get("megatron.core.parallel_state")
         ready = state and state.model_parallel_is_initialized()
         return ParallelGroups.from_megatron() if ready else ParallelGroups()
-    names = "dp_cp", "cp", "tp", "pp"
-    groups = {name: getattr(pg_collection, name, None) for name in names}
-    groups["dp_cp"] = groups["dp_cp"] or getattr(pg_collection, "dp", None)
+    if isinstance(pg_collection, DeviceMesh):
+        return ParallelGroups.from_mesh(pg_collection)
+    groups = {name: getattr(pg_collection, name, None) for name in ("cp", "tp", "pp")}
+    groups["dp_cp"] = _first(pg_collection, "dp_cp_gtp_remat", "dp_cp", "dp")
+    if not any(hasattr(pg_collection, name) for name in (*groups, "dp")):
+        raise ConfigError(
+            f"pg_collection is {pg_collection!r}. Pass Megatron's, or ParallelGroups."
+        )
     return ParallelGroups(**groups)
+
+
+def _first(holder: Any, *names: str) -> Any:
+    return next(filter(None, (getattr(holder, name, None) for name in names)), None)
+
+
+def pack_limits(config: Any, job: Job) -> tuple[int | None, int | None]:
+    """A rank's tokens and a pack's pieces, less what Megatron's next call adds as padding."""
+    tokens, pads = _first(config, "max_seqlen_per_dp_cp_rank"), False
+    pieces = _first(config, "cuda_graph_thd_max_packed_sequences", "thd_max_packed_sequences")
+    module = sys.modules.get("megatron.core.datasets.data_schedule_utils")
+    if tokens and (find := getattr(module, "get_packed_sequence_alignment", None)):
+        alignment, pads = find(config, size_of(job.tp))
+        tokens -= tokens % alignment * pads
+    return tokens, pieces and pieces - pads
 
 
 def step_config(
     config: Any, pg_collection: Any, job: Job, settings: Mapping[str, Any]
 ) -> PlanConfig:
     """`settings` are `PlanConfig` fields that Megatron has no name for."""
-
-    def setting(*names: str) -> Any:
-        return next(filter(None, (getattr(config, name, None) for name in names)), None)
-
-    if not (per_rank := setting("max_seqlen_per_dp_cp_rank")):
+    setting = partial(_first, config)
+    per_rank, slots = pack_limits(config, job)
+    if conflicts := list(gradient_conflicts(config, job)):
+        raise ConfigError("\n".join(conflicts))
+    if not per_rank:
         raise ConfigError("config.max_seqlen_per_dp_cp_rank is not set. Set it to a rank's tokens.")
-    ranks, dp_group = size_of(job.dp_cp), getattr(pg_collection, "dp", None)
+    ranks, dp_group = size_of(job.dp_cp), _first(pg_collection, "dp_gtp_remat", "dp")
     cp = setting("context_parallel_size") or 1
     if cp_group := groups_of(pg_collection).cp:
         cp = size_of(cp_group)
@@ -48,7 +81,7 @@ def step_config(
     name = str(getattr(name, "value", name))
     dynamic = ranks > 1 and bool(name == _DYNAMIC or setting("dynamic_context_parallel"))
     vpp = (setting("virtual_pipeline_model_parallel_size") or 1) if job.pp else 1
-    fields = {
+    fields: dict[str, Any] = {
         "seq_len": per_rank * cp,
         "dp": ranks // cp,
         "cp": cp,
@@ -61,7 +94,7 @@ def step_config(
         "dynamic_cp": dynamic,
         "min_cp": (setting("min_dynamic_context_parallel_size") or 1) if dynamic else 1,
         "max_sample_len": MAX_SEQ_LEN if dynamic and per_rank * ranks > 2 * MAX_SEQ_LEN else None,
-        "max_samples_per_pack": setting("thd_max_packed_sequences"),
+        "max_samples_per_pack": slots,
         "global_batch_size": 1,  # `schedule_step` puts in each step's own
     }
     allowed = "sync", "model", "crossover", "launch_cost", "cp_exchange", "pad_multiple"
@@ -77,6 +110,26 @@ def _model_named(name: str) -> ModelCost:
     from packprep.model import read_model
 
     return read_model(name)
+
+
+def gradient_conflicts(config: Any, job: Job) -> Iterator[str]:
+    """Settings under which the gradient would depend on the packing, each with its remedy."""
+    if not getattr(config, "calculate_per_token_loss", True):
+        yield (
+            "Without calculate_per_token_loss, Megatron averages the micro-batches' mean losses, "
+            "so the gradient would depend on the packing. Pass --calculate-per-token-loss."
+        )
+    if job.pp and not getattr(config, "variable_seq_lengths", True):
+        yield "Packs differ in length, and stages must be told. Set variable_seq_lengths=True."
+    if getattr(config, "moe_expert_capacity_factor", None) is not None:
+        yield (
+            "With moe_expert_capacity_factor, the tokens that experts drop would depend on the "
+            "packing. Leave it out."
+        )
+
+
+def default_device(given: torch.device | str | int | None) -> torch.device:
+    return find_device("cuda" if given is None and torch.cuda.is_initialized() else given)
 
 
 def for_reruns(iterator: Iterator[Any]) -> Any:

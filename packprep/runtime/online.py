@@ -1,16 +1,16 @@
 """Schedule each step as it comes, for data that does not exist in advance."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from packprep.config import PlanConfig
 from packprep.errors import ConfigError, CorpusError
-from packprep.planner.schedulers import find_scheduler, schedule_step
 from packprep.ragged import ranges
 from packprep.runtime import wire
 from packprep.runtime.incoming import (
@@ -27,25 +27,25 @@ from packprep.runtime.incoming import (
     unpack,
 )
 from packprep.runtime.job import Job, rank_in
-from packprep.runtime.megatron import for_reruns, groups_of, step_config
-from packprep.runtime.messages import Message, attempt, shared_error
+from packprep.runtime.megatron import (
+    MicroBatches,
+    default_device,
+    for_reruns,
+    groups_of,
+    step_config,
+)
+from packprep.runtime.megatron_plan import next_planned_step
+from packprep.runtime.messages import Message, shared_error
 from packprep.runtime.options import end_stages
+from packprep.runtime.reader import PackedReader
 from packprep.runtime.results import Scheduled, send_back
 from packprep.runtime.routes import all_to_all_route
 from packprep.runtime.share import Columns, pack_columns
 from packprep.runtime.slots import lay_out, packs_on, with_dummies
-from packprep.runtime.tensors import find_device, stage
+from packprep.runtime.tensors import stage
 from packprep.schedule import Schedule
 
 _LENGTHS = "cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size"
-
-
-@dataclass
-class MicroBatches(Iterator[dict[str, torch.Tensor]]):
-    batches: Iterator[dict[str, torch.Tensor]]
-
-    def __next__(self) -> dict[str, torch.Tensor]:
-        return next(self.batches)
 
 
 def wrap_data_iterator(
@@ -54,15 +54,23 @@ def wrap_data_iterator(
     num_microbatches: int,
     pg_collection: Any = None,
     *,
+    step: int | None = None,
     device: torch.device | str | int | None = None,
     **settings: Any,
 ) -> tuple[Any, int, float, float]:
     """Megatron-Core's function of this name, with any of our schedulers. See `docs/online.md`.
 
     Every rank calls it once a step. It returns the iterator of packed micro-batches, their number,
-    and the sums of the step's padded lengths and of their squares.
+    and the sums of the step's padded lengths and of their squares. With a `PackedReader` for the
+    iterator, on every rank, it gives the plan's next step, or the one that `step` names.
     """
     job = Job.of(groups_of(pg_collection))
+    if isinstance(data_iterator, PackedReader):
+        if settings:
+            raise ConfigError(f"{min(settings)}= has no effect on a saved plan. Leave it out.")
+        return next_planned_step(data_iterator, config, job, step, device)
+    if step is not None:
+        raise ConfigError("step= is for a PackedReader. Leave it out.")
     given = list(data_iterator) if isinstance(data_iterator, list | tuple) else [data_iterator]
     source = next((iterator for iterator in given if iterator is not None), None)
     vpp = getattr(config, "virtual_pipeline_model_parallel_size", None) or 1
@@ -70,42 +78,52 @@ def wrap_data_iterator(
     def settle() -> PlanConfig:
         if len(given) != vpp and data_iterator is not None:
             raise ConfigError(f"There are {len(given)} data iterators for {vpp} virtual stages.")
-        run = step_config(config, pg_collection, job, settings)
-        find_scheduler(run.scheduler)
-        return run
+        return step_config(config, pg_collection, job, settings)
 
-    message, drawn = None, None
-    if job.reads:
-        message = wire.message_of(lambda: _schedule(settle, source, num_microbatches, job))
-    elif source is not None and rank_in(job.tp) == 0:
-        drawn = attempt(lambda: draw(source, num_microbatches))  # keeps it level with the first
+    def advance() -> Message:
+        """A later stage's iterator keeps level with the first one's."""
+        if source is not None and not job.reads:
+            draw(source, num_microbatches)
+        return Message()
+
+    message = None
     if rank_in(job.tp) == 0:
+        stages = wire.gather(job.pp, wire.message_of(advance))
+        if job.reads:
+            message = wire.message_of(
+                lambda: _schedule(settle, stages, source, num_microbatches, job)
+            )
         message = wire.broadcast(job.pp, message)
     totals = wire.broadcast(job.tp, message and replace(message, arrays={})).checked().values
-    if isinstance(drawn, Exception) and not isinstance(drawn, StopIteration):
-        raise drawn
     iterators: list[Any] = [None] * vpp
     if message:
-        if device is None and torch.cuda.is_initialized():
-            device = "cuda"
         asks = [iterator is not None for iterator in given] if len(given) == vpp else [False] * vpp
         whole = [end or own for end, own in zip(end_stages(job, vpp), asks, strict=True)]
-        iterators = _iterators(message, whole, job, find_device(device))
+        iterators = _iterators(message, whole, job, default_device(device))
     result = iterators if vpp > 1 or isinstance(data_iterator, list | tuple) else iterators[0]
     return result, totals["waves"], totals["sum"], totals["squares"]
 
 
-def _schedule(settle: Any, source: Any, count: int, job: Job) -> Message:
+def _schedule(
+    settle: Callable[[], PlanConfig], stages: list[Message], source: Any, count: int, job: Job
+) -> Message:
     """In three collectives: two gather the lengths, and one moves the rows."""
+    from packprep.planner.schedulers import find_scheduler, schedule_step
+
     found: list[Any] = []
 
     def offer() -> Message:
+        for other in stages:
+            other.checked()
         run = settle()
+        find_scheduler(run.scheduler)
         if source is None and rank_in(job.dp_cp) % run.cp == 0:
             raise ConfigError("The first stage has no data iterator. Pass one on its TP rank 0.")
         own = unpack(draw(source, count) if source is not None else [])
         found.extend((run, own))
-        values = {"run": run.to_json(), "fields": own.fields, "packed": own.packed}
+        settings = {k: v for k, v in run.to_json().items() if v != getattr(PlanConfig, k, None)}
+        values = {"run": settings, "fields": own.fields, "packed": own.packed}
+        values["digest"] = xxhash.xxh3_64_hexdigest(own.rows.tobytes()) if run.cp > 1 else ""
         return Message(values, {"pieces": own.pieces, "sizes": own.sizes})
 
     offers = [message.checked() for message in wire.gather(job.dp_cp, wire.message_of(offer))]
@@ -137,19 +155,21 @@ def _compare(offers: Sequence[Message], run: PlanConfig) -> list[Field]:
     loaded = [rank for rank, offer in enumerate(offers) if offer.values["fields"]]
     for rank, offer in enumerate(offers):
         settings, first = offer.values["run"], offers[0].values["run"]
-        if name := next((name for name in first if settings[name] != first[name]), None):
-            text = f"{name}: rank 0 has {first[name]!r}, and rank {rank} has {settings[name]!r}"
+        if settings != first:
+            name = next(name for name in first | settings if settings.get(name) != first.get(name))
+            text = f"{name}: rank 0 has {first.get(name)}, and rank {rank} has {settings.get(name)}"
             raise shared_error(ConfigError, f"DP and CP ranks disagree on {text}. Use one config.")
     for rank in loaded:
         own, first, lead = offers[rank], offers[loaded[0]], offers[rank - rank % run.cp]
-        shapes = [
-            f"{'packs' if values['packed'] else 'samples'} of {describe(values['fields'])}"
-            for values in (first.values, own.values)
-        ]
-        if shapes[0] != shapes[1]:
+        if any(own.values[name] != first.values[name] for name in ("fields", "packed")):
+            shapes = [
+                f"{'packs' if values['packed'] else 'samples'} of {describe(values['fields'])}"
+                for values in (first.values, own.values)
+            ]
             text = f"rank {loaded[0]} has {shapes[0]}, and rank {rank} has {shapes[1]}"
             raise shared_error(CorpusError, f"The batch mixes shapes: {text}. Use one dataset.")
-        if not np.array_equal(own.arrays["pieces"], lead.arrays["pieces"]):
+        same_lengths = own is lead or np.array_equal(own.arrays["pieces"], lead.arrays["pieces"])
+        if not same_lengths or own.values["digest"] != lead.values["digest"]:
             raise shared_error(
                 CorpusError,
                 f"Ranks {rank - rank % run.cp} and {rank} share a CP group but drew different "

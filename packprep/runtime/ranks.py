@@ -48,6 +48,11 @@ def place_from_groups(
             raise _mismatch(config, f"{found}, and the plan has --{name.lower()} {planned}", True)
     ranks, rank = size_of(job.dp_cp), rank_in(job.dp_cp)
     dp, cp = _sizes(config, sizes, elastic)
+    if elastic and config.tp * config.pp > 1 and job.dp_cp and not (groups.dp_cp or sizes[0]):
+        raise ConfigError(
+            f"The plan has --tp {config.tp} --pp {config.pp}, so the job's size does not give the "
+            "new DP size. With elastic=True, pass groups=."
+        )
     if elastic:
         if sizes[1] is None and (groups.cp or sizes[0]):
             cp = size_of(groups.cp) if groups.cp else max(ranks // dp, 1)

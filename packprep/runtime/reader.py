@@ -5,6 +5,7 @@ import logging
 import operator
 import os
 import uuid
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from packprep.config import PlanConfig
+from packprep.errors import ConfigError
 from packprep.runtime.batch import Step, changed
 from packprep.runtime.feed import Feed
 from packprep.runtime.groups import ParallelGroups
@@ -77,6 +79,8 @@ class PackedReader(IterableDataset[Step]):
         numbers = {"dp_rank": dp_rank, "cp_rank": cp_rank, "dp_size": dp_size, "cp_size": cp_size}
         self._feed = Feed(plan, corpus, options, groups, numbers, device)
         self._folder, self._next, self._exhausted = os.fspath(plan), 0, False
+        # In a DataLoader's worker: whether the position is its own turn, and its loop is under way.
+        self._in_turn = self._unfinished = False
         self._name = uuid.uuid4().hex
         _readers[self._name] = self
 
@@ -100,11 +104,13 @@ class PackedReader(IterableDataset[Step]):
         """Go on from the saved position. After a loop that ran to the end, start again."""
         worker = get_worker_info()
         if self._exhausted:
-            self._next, self._exhausted = 0, False
-        elif self._next == len(self) and not (worker and worker.id):
+            self._next, self._exhausted, self._in_turn = 0, False, False
+        elif self._next == len(self) and not (worker and (worker.id or self._in_turn)):
             _log.warning(f"{self._folder}: the reader is at the end, so this loop has no steps.")
         if worker:
-            return self._in_worker(self._next + worker.id, worker.num_workers)
+            if not self._in_turn:
+                self._next, self._in_turn = min(self._next + worker.id, len(self)), True
+            return self._in_worker(worker.num_workers)
         self._feed.start(self._next)
         return self._steps()
 
@@ -121,15 +127,24 @@ class PackedReader(IterableDataset[Step]):
                         break
         self._exhausted = True
 
-    def _in_worker(self, first: int, stride: int) -> Iterator[Step]:
+    def _in_worker(self, stride: int) -> Iterator[Step]:
         """A DataLoader takes one step from each worker in turn, which restores their order."""
         feed = copy.copy(self._feed)  # as it would be pickled: with no groups, on the CPU
-        self._exhausted = True  # a worker that persists starts its next loop from the first step
-        feed.start(first)
-        for index in range(first, len(self), stride):
+        if self._unfinished:
+            raise ConfigError(
+                "This worker's last loop was left early, and it does not know how far the trainer "
+                "got. Pass persistent_workers=False."
+            )
+        self._unfinished = True
+        feed.start(self._next)
+        for index in range(self._next, len(self), stride):
             step = feed.finish(index, feed.prepare(index))
-            step._on_first_use = partial(_adopt, self._name)
+            step._on_first_use, self._next = (
+                partial(_adopt, self._name),
+                min(index + stride, len(self)),
+            )
             yield step
+        self._exhausted, self._unfinished = True, False
 
     def state_dict(self) -> dict[str, Any]:
         """The first step not yet yielded. It is the same on every rank."""
@@ -138,8 +153,11 @@ class PackedReader(IterableDataset[Step]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         step = saved_step(state, self.state_dict(), len(self), self._feed.options.elastic)
-        self._feed.check_fit(step)
+        if not self._feed.options.broadcast:  # or only some ranks would know; the loop checks too
+            self._feed.check_fit(step)
         self._next, self._exhausted = step, False
+        # torchdata saves and loads each worker's own state.
+        self._in_turn, self._unfinished = bool(get_worker_info()), False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -150,7 +168,15 @@ class PackedReader(IterableDataset[Step]):
 
 def _adopt(name: str, step: Step) -> None:
     """Workers run ahead, so their steps count as yielded only once the trainer uses them."""
-    if get_worker_info() or (reader := _readers.get(name)) is None:
+    if get_worker_info():
+        step._on_first_use = partial(_adopt, name)
+        warnings.warn(
+            "A collate_fn takes a step's batches. Unless it returns the step, they get no device "
+            "or cp_group, and the reader's state_dict() does not move.",
+            stacklevel=1,
+        )
+        return
+    if (reader := _readers.get(name)) is None:
         return
     feed = reader._feed
     move = partial(torch.Tensor.to, device=feed.device, non_blocking=True)

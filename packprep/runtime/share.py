@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from packprep.errors import ConfigError
 from packprep.ragged import bounds_of, ranges, row_maxima
 from packprep.runtime.messages import Message
 from packprep.runtime.slots import DUMMY_ID, CpLayout, lay_out
@@ -22,12 +23,24 @@ class Share:
     rows: np.ndarray | None  # a token and its label for each real slot; None for lengths alone
     loss_tokens: int
 
-    def to_message(self) -> Message:
+    def padded_sums(self, rank: int) -> tuple[int, int]:
+        """Of the real pieces' padded lengths and their squares, in the packs that `rank` leads."""
+        own = self.schedule
+        counted = np.repeat(own.rank == rank, np.diff(own.bounds)) & (own.lengths > 0)
+        padded = own.padded_lengths[counted].astype(np.int64)
+        return int(padded.sum()), int(padded @ padded)
+
+    def to_message(self, index: int) -> Message:
         rows = {} if self.rows is None else {"rows": self.rows}
-        return Message({"loss_tokens": self.loss_tokens}, vars(self.schedule) | rows)
+        return Message({"step": index, "loss_tokens": self.loss_tokens}, vars(self.schedule) | rows)
 
     @classmethod
-    def from_message(cls, message: Message) -> Self:
+    def from_message(cls, message: Message, index: int) -> Self:
+        if (sent := message.values["step"]) != index:
+            raise ConfigError(
+                f"This rank asked for step {index}, and the rank that reads sent step {sent}. With "
+                "broadcast=True, every rank must ask for the same steps."
+            )
         schedule = Schedule(**without_rows(message).arrays)
         return cls(schedule, message.arrays.get("rows"), message.values["loss_tokens"])
 

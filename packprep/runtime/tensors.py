@@ -26,7 +26,10 @@ class Staged:
 
 
 def stage(columns: Columns, device: torch.device) -> Staged:
-    tensors = {name: (torch.as_tensor(values), sizes) for name, (values, sizes) in columns.items()}
+    tensors = {
+        name: (torch.as_tensor(values, device="cpu"), sizes)
+        for name, (values, sizes) in columns.items()
+    }
     if device.type == "cuda":
         with torch.cuda.device(device):  # or a background thread would open a context on GPU 0
             tensors = {name: (own.pin_memory(), sizes) for name, (own, sizes) in tensors.items()}

@@ -1,0 +1,50 @@
+"""The settings of a Trainer or SFTTrainer under which a plan would silently train wrongly."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from packprep.config import PlanConfig
+
+_STOCK_BATCH_SIZE = 8
+
+
+def argument_conflicts(args: Any) -> Iterator[str]:
+    """A sentence for each, with its remedy."""
+    sizes = "The plan sets a step's size, with --micro-batches or --global-batch-size"
+    cases = [
+        ("gradient_accumulation_steps", 1, sizes),
+        ("auto_find_batch_size", False, sizes),
+        ("average_tokens_across_devices", True, "Ranks have unequal numbers of targets"),
+        ("label_smoothing_factor", 0, "The smoothed loss misses the last target of a split piece"),
+        ("ignore_data_skip", False, "A resumed run would repeat the plan's first steps"),
+        ("train_sampling_strategy", "random", "The plan sets the order"),
+        ("packing", False, "The plan is already packed"),
+        ("assistant_only_loss", False, "The targets come from the masks in the plan's corpus"),
+        ("completion_only_loss", None, "The targets come from the masks in the plan's corpus"),
+        ("deepspeed", None, "DeepSpeed would step the optimizer after every micro-batch"),
+    ]
+    for name, wanted, reason in cases:
+        if (value := getattr(args, name, wanted)) != wanted:
+            yield f"{name}={value!r}: {reason}. Set it to {wanted!r}."
+    if args.per_device_train_batch_size not in (1, _STOCK_BATCH_SIZE):
+        size = args.per_device_train_batch_size
+        yield f"per_device_train_batch_size={size}: {sizes}. Leave it out."
+    if args.n_gpu > 1:
+        yield "One process has several GPUs, and a pack cannot be spread over them. Use torchrun."
+
+
+def trainer_conflicts(trainer: Any, config: PlanConfig) -> Iterator[str]:
+    if config.cp_sizes != (1,) or config.pp > 1 or config.tp > 1:
+        yield "The plan has CP, PP or TP, and this adapter runs only DP. Plan with --dp alone."
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    if parallel and parallel.non_data_parallel_size > 1:
+        yield "parallelism_config has more than DP, and this adapter runs only DP. Leave it out."
+    if trainer.is_deepspeed_enabled:
+        yield "DeepSpeed would step the optimizer after every micro-batch. Use DDP or FSDP."
+    if trainer.compute_loss_func is not None:
+        yield "compute_loss_func does not see the shifted labels. Override compute_loss instead."
+    if not trainer.model_accepts_loss_kwargs:
+        yield (
+            "The model's forward does not take num_items_in_batch, so its loss would be a mean "
+            "over each pack and not over the step. Let it take **kwargs."
+        )

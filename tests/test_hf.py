@@ -1,0 +1,125 @@
+"""Hugging Face models: the batch, the attention function and the leak check."""
+
+import pytest
+import torch
+import transformers
+from corpora import masked_rows, write_arrow
+from tiny_model import Model
+
+from packprep import ConfigError, PackedReader, PlanConfig, make_plan
+from packprep.runtime import samples_stay_apart, use_packed_attention
+from packprep.runtime.hf import attention
+
+ROWS = masked_rows(12, 90)
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1000}
+GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": False}
+OWN = {
+    "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+    "bloom": {},
+    "mamba": {},
+    "mistral": {**GATED, "sliding_window": 7},
+    "gemma3_text": {
+        **GATED,
+        "sliding_window": 7,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+}
+
+
+def tiny(kind="llama"):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **OWN.get(kind, GATED))
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def unpacked_loss(model, pieces):
+    """Each (row, start, stop) alone. A piece's last token targets its sample's next."""
+    losses = []
+    for row, start, stop in pieces:
+        tokens, is_target = torch.tensor(row["input_ids"]), torch.tensor(row["loss_mask"]).bool()
+        labels = tokens[start + 1 : stop + 1]
+        logits = model(input_ids=tokens[None, start:stop]).logits[0, : len(labels)]
+        own = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        losses.append(own[is_target[start + 1 : stop + 1]])
+    return torch.cat(losses).mean()
+
+
+def pieces_of(rows, longest):
+    return [
+        (row, at, at + longest) for row in rows for at in range(0, len(row["input_ids"]), longest)
+    ]
+
+
+def gradients(model):
+    return torch.cat([parameter.grad.ravel() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("packed_attention", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "mistral", "gemma3_text"])
+def test_a_packed_step_has_the_gradient_of_its_samples_alone(kind, packed_attention, monkeypatch):
+    settings = {"max_sample_len": 20, "overlong": "split", "pad_multiple": 8}
+    config = PlanConfig(seq_len=64, global_batch_size=12, **settings)
+    make_plan(write_arrow("data.arrow", ROWS), "plan", config)
+    packed, alone, sizes = tiny(kind), tiny(kind), []
+
+    def spy(module, query, *others, real=attention.sdpa_attention_forward, **keywords):
+        sizes.append(query.shape[2])
+        return real(module, query, *others, **keywords)
+
+    monkeypatch.setattr(attention, "sdpa_attention_forward", spy)
+    if packed_attention:
+        use_packed_attention(packed)
+    (step,) = PackedReader("plan", fixed_shapes=kind == "llama")
+    loss = sum(packed(**batch.as_hf()).loss * step.loss_scale for batch in step)
+    wanted = unpacked_loss(alone, pieces_of(ROWS, 20))
+    (loss + wanted).backward()
+    torch.testing.assert_close(loss, wanted)
+    torch.testing.assert_close(gradients(packed), gradients(alone), atol=1e-6, rtol=1e-4)
+    assert 0 < max(sizes) < 28 if packed_attention else not sizes
+
+
+def test_packed_attention_leaves_other_batches_alone():
+    model, stock = tiny("mistral"), tiny("mistral")
+    use_packed_attention(model)
+    tokens = torch.arange(3, 43).view(2, 20)
+    for inputs in {"input_ids": tokens, "attention_mask": tokens > 6}, {"input_ids": tokens[:1]}:
+        torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits)
+    made = (own.generate(tokens[:1], max_new_tokens=4, do_sample=False) for own in (model, stock))
+    assert torch.equal(*made)
+    with pytest.raises(ConfigError, match="does not take another attention function"):
+        use_packed_attention(tiny("bloom"))
+
+
+def test_as_hf_refuses_a_pack_that_is_cut():
+    make_plan(write_arrow("data.arrow", ROWS), "plan", PlanConfig(seq_len=128, cp=2))
+    with pytest.raises(ConfigError, match="cuts it for CP"):
+        PackedReader("plan", cp_rank=0)[0][0].as_hf()
+    inputs = PackedReader("plan", cp_rank=0, cp_layout="whole")[0][0].as_hf()
+    assert torch.equal(inputs["labels"][0, 1:], inputs["shift_labels"][0, :-1])
+    assert "attention_mask" not in inputs
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "bloom", "mamba"])
+def test_the_leak_check(kind, dtype):
+    model = tiny(kind).to(dtype).train()
+    state = torch.get_rng_state()
+    assert samples_stay_apart(model) == (kind not in ("bloom", "mamba"))
+    assert model.training
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_leak_check_catches_the_usual_mistakes_in_any_model():
+    llama, own = tiny(), Model()
+
+    def llama_with(**changes):
+        return lambda batch: llama(**{**batch.as_hf(), **changes}).logits
+
+    assert not samples_stay_apart(llama, llama_with(use_cache=True))
+    assert not samples_stay_apart(llama, lambda b: llama_with(attention_mask=b.tokens[None] > 0)(b))
+    assert samples_stay_apart(own, lambda b: own(b.tokens, b.position_ids, b.piece_ids))
+    assert not samples_stay_apart(own, lambda b: own(b.tokens, b.position_ids, 0 * b.piece_ids))
+    running = torch.arange(99)  # positions that do not start again
+    assert not samples_stay_apart(
+        own, lambda b: own(b.tokens, running[: len(b.tokens)], b.piece_ids)
+    )
