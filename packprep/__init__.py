@@ -1,6 +1,6 @@
 """Plan balanced sequence packs once, before training, and replay them in the trainer.
 
-The names below and `runtime.wrap_data_iterator` are the public API; all else is private. They are
+The names below and those in `runtime.__all__` are the public API; all else is private. They are
 imported on first use, so that a trainer never loads the planner and a planning machine never loads
 torch.
 """

@@ -4,6 +4,6 @@ from importlib.util import find_spec
 
 if find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        'This needs transformers, which is not installed. Run: pip install "packprep[hf]"',
+        "This needs transformers, which is not installed. Run: pip install transformers accelerate",
         name="transformers",
     )
