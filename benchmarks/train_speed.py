@@ -67,15 +67,15 @@ def calibrate(samples: list[bytes], rank: int, folder: Path) -> Path:
     for _ in range(60):
         drawn = [samples[i] for i in rng.permutation(len(samples))]
         fit = np.searchsorted(np.cumsum(list(map(len, drawn))), rng.uniform(0.1, 1) * SEQ_LEN)
-        pack = drawn[: max(fit, 1)] if rng.random() < 0.8 else [max(drawn[:40], key=len)]
+        pack = drawn[: max(int(fit), 1)] if rng.random() < 0.8 else [max(drawn[:40], key=len)]
         inputs, start = inputs_of(pack, False), time.perf_counter()
         model(**inputs).loss.backward()
         rows.append({"lengths": list(map(len, pack)), "seconds": time.perf_counter() - start})
     (folder / f"{rank}.jsonl").write_text("\n".join(map(json.dumps, rows[2:])))
     dist.barrier()
     if rank == 0:
-        command = [Path(sys.executable).with_name("packprep"), "calibrate", "0.jsonl", "1.jsonl"]
-        subprocess.run([*command, "-o", "cost.json"], cwd=folder, check=True)
+        command = [str(Path(sys.executable).with_name("packprep")), "calibrate"]
+        subprocess.run([*command, "0.jsonl", "1.jsonl", "-o", "cost.json"], cwd=folder, check=True)
     dist.barrier()
     return folder / "cost.json"
 

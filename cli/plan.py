@@ -120,8 +120,10 @@ def plan_and_summarize(
     from packprep.report.baseline import in_order_time
     from packprep.report.render import summary
     from packprep.report.stats import measure
+    from packprep.store.plan import Plan
 
-    manifest, schedule = build_plan(corpus, output, config, workers, force)
+    manifest = build_plan(corpus, output, config, workers, force)
+    schedule = Plan(output).schedule()
     click.echo(
         summary(output, manifest, measure(schedule, config), in_order_time(schedule, config))
     )

@@ -9,17 +9,19 @@ import numpy as np
 
 from packprep import __version__
 from packprep.config import PlanConfig
-from packprep.corpus.scan import Corpus, find_inputs, scan
+from packprep.corpus.inputs import find_inputs
+from packprep.corpus.scan import Corpus, scan
 from packprep.errors import PlanError, RowError
 from packprep.planner import make_schedule
 from packprep.planner.pieces import kept_lengths
 from packprep.planner.schedulers import BUILT_IN, find_scheduler
 from packprep.progress import progress
+from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule, step_bounds
 from packprep.store.checksums import coverage, index_checksum
 from packprep.store.discovery import Paths
 from packprep.store.folder import commit, working_in
-from packprep.store.manifest import Counts, Manifest, make_plan_id
+from packprep.store.manifest import Counts, Group, Manifest, make_plan_id
 from packprep.store.writer import ShardWriter
 from packprep.workers import worker_count
 
@@ -42,17 +44,17 @@ def make_plan(
     `corpus` is a path, a glob, a list of those, or a `datasets.Dataset`. `force` replaces an
     existing plan. Whatever is left out or cut is logged as a warning.
     """
-    manifest, _ = build_plan(corpus, Path(output), config, workers, force)
+    manifest = build_plan(corpus, Path(output), config, workers, force)
     for line in manifest.counts.changes():
         _log.warning(line)
 
 
 def build_plan(
     given: "Paths | Dataset", folder: Path, config: PlanConfig, workers: int | None, force: bool
-) -> tuple[Manifest, Schedule]:
+) -> Manifest:
     folder, workers = Path(os.path.expanduser(folder)), worker_count(workers)
     find_scheduler(config.scheduler)  # before the scan, which can take long
-    inputs = find_inputs(given, config)
+    inputs, names = find_inputs(given, config, config.lengths)
     try:
         with working_in(folder, force) as work:
             with progress("Scanning", "tokens") as advance:
@@ -62,7 +64,7 @@ def build_plan(
                 schedule = make_schedule(corpus.lengths, config, workers=workers)
             except RowError as error:
                 raise corpus.fault(error) from None
-            manifest = _write(corpus, schedule, config, work, workers)
+            manifest = _write(corpus, names, schedule, config, work, workers)
             corpus.check_unchanged()
             commit(work, manifest)
     except OSError as error:
@@ -70,11 +72,16 @@ def build_plan(
             f"{folder}: the plan was not made: {error}. Check the path, its permissions and the "
             "free space, and run again."
         ) from None
-    return manifest, schedule
+    return manifest
 
 
 def _write(
-    corpus: Corpus, schedule: Schedule, config: PlanConfig, work: Path, workers: int
+    corpus: Corpus,
+    names: list[str],
+    schedule: Schedule,
+    config: PlanConfig,
+    work: Path,
+    workers: int,
 ) -> Manifest:
     maker = __version__
     if config.scheduler not in BUILT_IN:  # its name does not say what it does
@@ -87,6 +94,7 @@ def _write(
         corpus=corpus.tokens,
         token_type=corpus.token_type,
         store_tokens=not config.index_only,
+        kept=config.keep_columns,
         sample_lengths=corpus.lengths,
     )
     with progress("Writing", "packs", schedule.packs) as advance:
@@ -103,9 +111,29 @@ def _write(
         cp_sizes=np.flatnonzero(np.bincount(schedule.cp_size)).tolist(),
         peak_pieces=int(np.diff(schedule.bounds).max()),
         coverage=coverage(np.arange(len(kept)), 0, kept),
+        tokenizer=config.tokenizer,
+        groups=_groups(corpus, names, kept, config),
         sources=corpus.sources,
         shards=shards,
     )
+
+
+def _groups(corpus: Corpus, names: list[str], kept: np.ndarray, config: PlanConfig) -> list[Group]:
+    samples = np.zeros(len(names), np.int64)
+    np.add.at(
+        samples, [given.group for given in corpus.inputs], [s.samples for s in corpus.sources]
+    )
+    sums = [row_sums(own, bounds_of(samples)).tolist() for own in (corpus.lengths, kept > 0, kept)]
+    return [
+        Group(
+            name=name,
+            samples=count,
+            tokens=read,
+            planned_samples=used * config.epochs,
+            planned_tokens=tokens * config.epochs,
+        )
+        for name, count, read, used, tokens in zip(names, samples.tolist(), *sums, strict=True)
+    ]
 
 
 def _epoch_steps(schedule: Schedule, epochs: int) -> list[int]:

@@ -2,19 +2,20 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from numbers import Integral, Real
-from typing import Any, Literal, Self, get_args
+from numbers import Real
+from typing import Any, Literal, Self
 
 from packprep.conflicts import find_conflicts, flag
 from packprep.errors import ConfigError
 from packprep.model_cost import ModelCost, Windows
+from packprep.scan_config import INT32_MAX, ScanConfig, invalid, is_number
 
 Overlong = Literal["error", "drop", "truncate", "split"]
 Sync = Literal["micro-batch", "step", "pipeline"]
+BlendBy = Literal["tokens", "samples"]
 
-INT32_MAX = 2**31 - 1
 MAX_SEQ_LEN = 2**26  # the planner keeps tables with one entry per length
 MICRO_BATCHES = 4
 WINDOW = 8
@@ -36,14 +37,15 @@ _RANGES = {
     "window": (1, INT32_MAX),
     "epochs": (1, 2**16),
     "seed": (0, 2**64 - 1),
-    "append_eos": (0, INT32_MAX),
+    "total_tokens": (1, 2**62),
+    "total_steps": (1, INT32_MAX),
 }
 _COSTS = {"crossover": (1, math.inf), "launch_cost": (0, 1e9), "cp_exchange": (0, 1e3)}
 _SWITCHES = "sequence_parallel", "dynamic_cp", "no_shuffle", "lengths", "index_only"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanConfig:
+class PlanConfig(ScanConfig):
     """Every setting that changes a plan: the flags of `packprep plan`, as fields.
 
     `model` is read when the config is made, and the costs that it gives are filled in.
@@ -76,8 +78,10 @@ class PlanConfig:
     window: int | None = None
     epochs: int = 1
     seed: int = 0
-    column: str | None = None
-    append_eos: int | None = None
+    weights: tuple[float, ...] | None = None  # one for each of the corpus's paths
+    blend_by: BlendBy = "tokens"
+    total_tokens: int | None = None
+    total_steps: int | None = None
     lengths: bool = False
     index_only: bool = False
 
@@ -115,6 +119,11 @@ class PlanConfig:
     def limits_drift(self) -> bool:
         """Whether the planner chooses which samples share a step, from the whole corpus."""
         return bool(self.waves) and self.scheduler == "balanced" and not self.no_shuffle
+
+    @property
+    def blends(self) -> bool:
+        """Whether samples are drawn, so that one may be used several times or not at all."""
+        return bool(self.weights or self.total_tokens or self.total_steps)
 
     @property
     def window_steps(self) -> int:
@@ -195,39 +204,29 @@ class PlanConfig:
             object.__setattr__(self, name, value)
 
     def _check_values(self) -> None:
-        """Check each field, and store it as a plain value so that equal settings hash alike."""
+        self._check_scan_values()
         for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None and getattr(PlanConfig, name, 0) is None:
-                continue
-            if not _is(value, Integral) or not least <= value <= most:
-                raise _invalid(name, f"a whole number from {least} to {most:,}", value)
-            object.__setattr__(self, name, int(value))
+            if getattr(self, name) is not None or getattr(PlanConfig, name, 0) is not None:
+                self._check_whole(name, least, most)
         for name, (least, below) in _COSTS.items():
             value = getattr(self, name)
-            if not _is(value, Real) or not least <= value < below:
+            if not is_number(value, Real) or not least <= value < below:
                 limit = "finite" if math.isinf(below) else f"below {below:,.0f}"
-                raise _invalid(name, f"at least {least} and {limit}", value)
-        if not _is(self.max_drift, Real) or not self.max_drift > 0:
-            raise _invalid("max_drift", "above 0, or inf for no limit", self.max_drift)
+                raise invalid(name, f"at least {least} and {limit}", value)
+        if not is_number(self.max_drift, Real) or not self.max_drift > 0:
+            raise invalid("max_drift", "above 0, or inf for no limit", self.max_drift)
         for name in (*_COSTS, "max_drift"):
             object.__setattr__(self, name, float(getattr(self, name)))
         for name in _SWITCHES:
-            if not isinstance(getattr(self, name), bool):
-                raise _invalid(name, "True or False", getattr(self, name))
-        if self.overlong not in get_args(Overlong):
-            raise _invalid("overlong", "error, drop, truncate or split", self.overlong)
-        if self.sync not in (None, *get_args(Sync)):
-            raise _invalid("sync", "micro-batch, step or pipeline", self.sync)
+            self._check_switch(name)
+        self._check_choice("overlong", Overlong)
+        self._check_choice("blend_by", BlendBy)
+        if self.sync is not None:
+            self._check_choice("sync", Sync)
         if not isinstance(self.scheduler, str):
-            raise _invalid("scheduler", "a scheduler's name", self.scheduler)
-        if self.column is not None and not (isinstance(self.column, str) and self.column):
-            raise _invalid("column", "a column's name", self.column)
-
-
-def _is(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def _invalid(name: str, wanted: str, value: object) -> ConfigError:
-    return ConfigError(f"{flag(name)} must be {wanted}, not {value!r}.")
+            raise invalid("scheduler", "a scheduler's name", self.scheduler)
+        if self.weights is not None:
+            weights = tuple(self.weights) if isinstance(self.weights, Iterable) else ()
+            if not weights or not all(is_number(w, Real) and 0 < w < math.inf for w in weights):
+                raise invalid("weights", "a number above 0 for each source", self.weights)
+            object.__setattr__(self, "weights", tuple(map(float, weights)))

@@ -5,17 +5,42 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from packprep.config import PlanConfig
+    from packprep.scan_config import ScanConfig
 
 MAX_PACKS_PER_STEP = 2**24
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--keep-column" if name == "keep_columns" else "--" + name.replace("_", "-")
 
 
 def find_conflicts(config: "PlanConfig", longest_pack: int) -> list[str]:
     """A sentence for each, with its remedy."""
-    return [*_sizes(config, longest_pack), *_steps(config), *_pipeline(config), *_idle(config)]
+    checks = _steps, _pipeline, _blend, scan_conflicts, _idle
+    return [*_sizes(config, longest_pack), *(line for check in checks for line in check(config))]
+
+
+def scan_conflicts(config: "ScanConfig") -> Iterator[str]:
+    for name in "chat_template", "trust_remote_code", "targets":
+        if config.tokenizer is None and getattr(config, name) != getattr(type(config), name):
+            yield f"{flag(name)} has no effect without --tokenizer. Add that, or leave it out."
+    if config.tokenizer and config.keep_columns:
+        yield (
+            "--keep-column needs one value per token, so it cannot go with --tokenizer. "
+            "Tokenize the corpus yourself, or leave it out."
+        )
+
+
+def _blend(config: "PlanConfig") -> Iterator[str]:
+    if config.total_tokens and config.total_steps:
+        yield "--total-tokens and --total-steps both set the run's length. Give one."
+    if config.blend_by != "tokens" and not config.weights:
+        yield "--blend-by has no effect without --weights. Add them, or leave it out."
+    if config.blends and config.epochs > 1:
+        yield (
+            "--epochs cannot go with --weights or a total, which repeat each source as often as "
+            "they need. Set the run's length with --total-tokens or --total-steps."
+        )
 
 
 def _sizes(config: "PlanConfig", longest_pack: int) -> Iterator[str]:
@@ -105,6 +130,9 @@ def _idle(config: "PlanConfig") -> Iterator[str]:
         "--column": config.column is not None,
         "--append-eos": config.append_eos is not None,
         "--index-only": config.index_only,
+        "--tokenizer": config.tokenizer is not None,
+        "--keep-column": bool(config.keep_columns),
+        "--on-error": config.on_error != "stop",
     }
     for name, given in need_tokens.items():
         if given and config.lengths:

@@ -1,9 +1,9 @@
-"""Threads for independent tasks. The kernels, numpy and Arrow all release the GIL."""
+"""Run independent tasks. Threads do locally, as the kernels, numpy and Arrow release the GIL."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from threading import Event
 from typing import TypeVar
 
@@ -25,18 +25,23 @@ def worker_count(workers: int | None) -> int:
 
 
 def run_tasks(
-    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, stop: Event | None = None
+    work: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    workers: int,
+    stop: Event | None = None,
+    executor: Executor | None = None,
 ) -> Iterator[Result]:
     """Yield results in the tasks' order, and raise the error of the first task that failed.
 
     Few tasks are started ahead of the consumer, which bounds both memory and the wait on Ctrl-C.
-    `stop` is set once no more results are wanted, for tasks that run long.
+    `stop` is set once no more results are wanted, for tasks that run long. A user's `executor`
+    may pickle `work` and the tasks, and may run a task twice.
     """
-    if workers == 1:
+    if workers == 1 and not executor:
         yield from map(work, tasks)
         return
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(workers)
+    pool = executor or ThreadPoolExecutor(workers)
     try:
         for task in tasks:
             pending.append(pool.submit(work, task))
@@ -47,4 +52,7 @@ def run_tasks(
     finally:
         if stop:
             stop.set()
-        pool.shutdown(cancel_futures=True)
+        for future in pending:
+            future.cancel()
+        if not executor:
+            pool.shutdown()

@@ -22,6 +22,7 @@ from corpora import (
 
 from packprep import CorpusError, PlanConfig, make_plan
 from packprep.corpus import jsonl, text
+from packprep.scan_config import ScanConfig
 from packprep.store.megatron import map_megatron
 
 ROWS = random_rows(40, 30)
@@ -181,7 +182,7 @@ def test_offsets_past_2_to_the_31():
     with open("big.bin", "wb") as sparse:
         sparse.seek(2 * (3 * 2**30 - 2))
         sparse.write(np.array([5, 6, 7, 8, 9], "<u2").tobytes())
-    file = map_megatron(Path("big.idx"), None, None)
+    file = map_megatron(Path("big.idx"), ScanConfig())
     assert file.lengths.tolist() == [3 * 2**30, 3]
     read = file.read(np.array([1, 0]), np.array([0, 3 * 2**30 - 3]), np.array([3, 2]))
     assert read.input_ids.tolist() == [7, 8, 9, 0, 5]

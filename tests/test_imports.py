@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "base": set(),
     "store": set(),
     "planner": {"numba"},
-    "corpus": {"store", "datasets"},
+    "corpus": {"store", "datasets", "transformers"},
     "runtime": {"store", "planner", "torch", "transformers", "datasets"},
     "export": {"store", "datasets"},
     "report": {"store", "planner"},

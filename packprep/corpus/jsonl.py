@@ -10,15 +10,16 @@ import pyarrow.json
 
 from packprep.corpus.text import blocks, filled_lines
 from packprep.errors import CorpusError, RowError
+from packprep.scan_config import ScanConfig
 from packprep.store.arrow_files import by_role, raw_rows
 from packprep.store.samples import OPTIONAL, PACKED, TOKENS, RawRows, choose_columns, mask_prefix
 
 
-def read_jsonl(path: Path, column: str | None) -> Iterator[RawRows]:
-    return raw_rows(_batches(path, column))
+def read_jsonl(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
+    return raw_rows(_batches(path, settings))
 
 
-def _batches(path: Path, column: str | None) -> Iterator[pa.RecordBatch]:
+def _batches(path: Path, settings: ScanConfig) -> Iterator[pa.RecordBatch]:
     names: dict[str, str] = {}
     done = 0
     for block in blocks(path):
@@ -28,7 +29,7 @@ def _batches(path: Path, column: str | None) -> Iterator[pa.RecordBatch]:
         first = _parse(path, *lines[0])
         if not names:
             present = [key for key, value in first.items() if value is not None]
-            names = choose_columns(present, column, f"{path}, line {lines[0][0]}")
+            names = choose_columns(present, settings, f"{path}, line {lines[0][0]}")
             # A column that matters must not go unseen because only later rows have it.
             prefix = mask_prefix(names[TOKENS])
             absent = [*(prefix + role for role in OPTIONAL if role not in names), *PACKED]

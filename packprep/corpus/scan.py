@@ -8,62 +8,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from packprep.config import PlanConfig
-from packprep.corpus import dataset
-from packprep.corpus.jsonl import read_jsonl
-from packprep.corpus.lengths import line_of_sample, read_npy, read_text
-from packprep.corpus.parquet import read_parquet
-from packprep.corpus.text import line_of_row
+from packprep.corpus.inputs import Input, read_lengths, read_samples
 from packprep.errors import ConfigError, CorpusError, RowError
 from packprep.ragged import bounds_of, row_of
-from packprep.schedule import check_range
-from packprep.store.arrow_files import map_arrow, read_arrow
-from packprep.store.discovery import find_files, parts_of
+from packprep.scan_config import ScanConfig
+from packprep.store.arrow_files import map_arrow
 from packprep.store.indexed import MAPPERS, open_mapped, probe
 from packprep.store.manifest import Source
 from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed
-from packprep.store.megatron import read_megatron
-from packprep.store.samples import RawRows, Samples, clean
+from packprep.store.samples import Samples
 from packprep.workers import run_tasks
-
-READERS: dict[str, Callable[[Any, str | None], Iterator[RawRows]]] = {
-    "jsonl": read_jsonl,
-    "parquet": read_parquet,
-    "arrow": read_arrow,
-    "megatron": read_megatron,
-    "dataset": dataset.read_dataset,
-}
-LENGTH_READERS = {"npy": read_npy, "text": read_text}
-
-
-@dataclass(frozen=True)
-class Input:
-    """A file, or a dataset in memory."""
-
-    origin: Any
-    format: str
-
-    @property
-    def name(self) -> str:
-        return dataset.NAME if self.format == "dataset" else str(self.origin)
-
-    def fault(self, row: int, problem: str) -> CorpusError:
-        if self.format in ("jsonl", "text"):
-            line = line_of_row if self.format == "jsonl" else line_of_sample
-            return CorpusError(f"{self.name}, line {line(self.origin, row)}: {problem}")
-        unit = "document" if self.format == "megatron" else "row"
-        return CorpusError(f"{self.name}, {unit} {row} (counted from 0): {problem}")
-
-    def stamp(self) -> list[tuple[int, int]]:
-        """Something that changes when the file is written to."""
-        paths = () if self.format == "dataset" else parts_of(self.origin, self.format)
-        return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
 @dataclass(frozen=True)
@@ -99,21 +59,6 @@ class Corpus:
                 raise corpus_changed(given.name)
 
 
-def find_inputs(corpus: Any, config: PlanConfig) -> list[Input]:
-    if not dataset.is_dataset(corpus):
-        inputs = [Input(*file) for file in find_files(corpus, config.lengths)]
-    elif config.lengths:
-        raise ConfigError("--lengths reads files. For lengths in memory, call make_schedule.")
-    else:
-        inputs = [Input(corpus, "dataset")]
-    if config.column and all(given.format == "megatron" for given in inputs):
-        raise ConfigError("A Megatron .bin file has no columns. Leave --column out.")
-    for given in inputs:
-        if config.index_only and given.format not in MAPPERS:
-            raise _no_random_access(given)
-    return inputs
-
-
 def scan(
     inputs: list[Input],
     config: PlanConfig,
@@ -122,6 +67,9 @@ def scan(
     advance: Callable[[int], None],
 ) -> Corpus:
     """Tokens without random access are copied into `work`, which must outlive the result."""
+    for given in inputs:
+        if config.index_only and given.format not in MAPPERS:
+            raise _no_random_access(given)
     stamps, stop = [given.stamp() for given in inputs], Event()
 
     def report(tokens: int) -> None:
@@ -163,13 +111,16 @@ def scan(
         lengths=lengths,
         tally=sum((part.tally for part in parts), Counter()),
         token_type=None if config.lengths else "uint16" if narrow else "int32",
-        tokens=MappedCorpus(openers, [source.samples for source in sources]) if openers else None,
+        tokens=MappedCorpus(
+            openers, [source.samples for source in sources], len(config.keep_columns)
+        )
+        if openers
+        else None,
     )
 
 
 def _scan_lengths(given: Input) -> Scanned:
-    lengths = np.ascontiguousarray(LENGTH_READERS[given.format](given.origin))
-    check_range(lengths)
+    lengths = read_lengths(given)
     tally = Counter(
         targets=int(lengths.sum() - np.count_nonzero(lengths)),
         samples_without_targets=int(np.count_nonzero(lengths == 1)),
@@ -181,11 +132,11 @@ def _scan_tokens(
     given: Input, config: PlanConfig, copy: Path, report: Callable[[int], None]
 ) -> Scanned:
     mapper = MAPPERS.get(given.format)
-    in_place = bool(mapper and mapper(given.origin, config.column, config.append_eos))
-    batches = _cleaned(READERS[given.format](given.origin, config.column), config.append_eos)
+    in_place = bool(mapper and mapper(given.origin, config))
+    batches = read_samples(given, config)
     opener = partial(open_mapped, given.origin, given.format, config)
     if not in_place and not config.index_only:
-        batches, opener = _copied(batches, copy), partial(_open_copy, copy)
+        batches, opener = _copied(batches, copy), partial(_open_copy, copy, config.keep_columns)
 
     lengths, largest = [np.empty(0, np.int64)], 0
     tally: Counter[str] = Counter()
@@ -219,23 +170,12 @@ def _no_random_access(given: Input) -> ConfigError:
     )
 
 
-def _cleaned(batches: Iterable[RawRows], append_eos: int | None) -> Iterator[Samples]:
-    first = 0
-    for raw in batches:
-        try:
-            samples = clean(raw, append_eos)
-        except RowError as error:
-            raise RowError(first + error.row, error.problem) from None
-        first += len(raw.bounds) - 1
-        yield samples
-
-
 def _copied(batches: Iterable[Samples], path: Path) -> Iterator[Samples]:
     """Pass the samples on, and keep them in an Arrow file."""
     with ExitStack() as stack:
         writer = None
         for samples in batches:
-            flat = {"input_ids": samples.tokens, "loss_mask": samples.is_target}
+            flat = {"input_ids": samples.tokens, "loss_mask": samples.is_target, **samples.extras}
             batch = pa.record_batch(
                 {
                     name: pa.LargeListArray.from_arrays(samples.bounds, values)
@@ -250,7 +190,7 @@ def _copied(batches: Iterable[Samples], path: Path) -> Iterator[Samples]:
             yield samples
 
 
-def _open_copy(path: Path) -> MappedFile:
-    file = map_arrow(path, None, None)
+def _open_copy(path: Path, kept: tuple[str, ...]) -> MappedFile:
+    file = map_arrow(path, ScanConfig(keep_columns=kept))
     assert file, "the copy is written uncompressed"
     return file

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from packprep.config import INT32_MAX
 from packprep.corpus.text import blocks, filled_lines
 from packprep.errors import CorpusError
+from packprep.scan_config import INT32_MAX
 
 SECONDS = (1e-9, 1e9)
 

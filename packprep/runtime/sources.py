@@ -88,9 +88,7 @@ def _load(samples: Dataset, number: int, config: PlanConfig) -> Samples:
     except Exception as error:
         raise CorpusError(f"{place} cannot be loaded: {type(error).__name__}: {error}") from error
     if isinstance(sample, Mapping):
-        names = choose_columns(
-            [name for name in sample if isinstance(name, str)], config.column, place
-        )
+        names = choose_columns([name for name in sample if isinstance(name, str)], config, place)
         values = {role: sample[name] for role, name in names.items() if sample[name] is not None}
     else:
         values = {TOKENS: sample}

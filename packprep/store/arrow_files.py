@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of, row_of, runs
-from packprep.store.mapped import MappedColumn, MappedFile, as_values, map_file
+from packprep.scan_config import ScanConfig
+from packprep.store.files import map_file
+from packprep.store.mapped import MappedColumn, MappedFile, as_values
 from packprep.store.samples import TOKENS, RawRows, choose_columns
 
 SCAN_TOKENS = 2**21  # at a time
@@ -17,16 +19,16 @@ _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, p
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_arrow(path: Path, column: str | None) -> Iterator[RawRows]:
-    return raw_rows(_batches(map_file(path), path, column))
+def read_arrow(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
+    return raw_rows(_batches(map_file(path), path, settings))
 
 
-def map_arrow(path: Path, column: str | None, append_eos: int | None) -> MappedFile | None:
+def map_arrow(path: Path, settings: ScanConfig) -> MappedFile | None:
     """Find where each row lies in the file. None if that is nowhere, as when it is compressed."""
     file = map_file(path)
     starts: dict[str, list[np.ndarray]] = {}
     kinds, lengths = {}, [np.empty(0, np.int64)]
-    for batch in _batches(file, path, column):
+    for batch in _batches(file, path, settings):
         for role, rows in zip(batch.schema.names, batch.columns, strict=True):
             if (found := _starts_in(file, rows)) is None:
                 return None
@@ -39,12 +41,12 @@ def map_arrow(path: Path, column: str | None, append_eos: int | None) -> MappedF
         role: MappedColumn(as_values(file, kinds[role]), np.concatenate(parts))
         for role, parts in starts.items()
     }
-    return MappedFile(path, columns, np.concatenate(lengths), append_eos)
+    return MappedFile(path, columns, np.concatenate(lengths), settings.append_eos)
 
 
-def select_columns(schema: pa.Schema, column: str | None, place: str) -> dict[str, str]:
+def select_columns(schema: pa.Schema, settings: ScanConfig, place: str) -> dict[str, str]:
     """`choose_columns`, for a file whose columns have types."""
-    names = choose_columns(schema.names, column, place)
+    names = choose_columns(schema.names, settings, place)
     for role, name in names.items():
         kind = schema.field(name).type
         is_list = isinstance(kind, _LISTS)
@@ -98,7 +100,7 @@ def _check_rows(batch: pa.RecordBatch, wanted: np.ndarray, first: int) -> None:
             )
 
 
-def _batches(file: pa.Buffer, path: Path, column: str | None) -> Iterator[pa.RecordBatch]:
+def _batches(file: pa.Buffer, path: Path, settings: ScanConfig) -> Iterator[pa.RecordBatch]:
     source = pa.BufferReader(file)
     is_stream = file[:6].to_pybytes() != b"ARROW1"
     try:
@@ -107,7 +109,7 @@ def _batches(file: pa.Buffer, path: Path, column: str | None) -> Iterator[pa.Rec
         else:
             reader = pa.ipc.open_file(source)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        names = select_columns(reader.schema, column, str(path))
+        names = select_columns(reader.schema, settings, str(path))
         for batch in batches:
             chosen = by_role(batch, names)
             chosen.validate(full=True)

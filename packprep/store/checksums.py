@@ -30,7 +30,11 @@ def layout_checksums(schedule: Schedule, loss_tokens: np.ndarray, plan_id: str) 
 def token_checksums(tokens: PieceTokens, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """The lower half of each row's checksum. Row i has pieces `bounds[i]` to `bounds[i + 1]`."""
     slots = bounds_of(lengths)[bounds]
-    hashes = _hash_rows(tokens.last_labels, bounds, [0] * (len(bounds) - 1))
+    seeds = [0] * (len(bounds) - 1)
+    if tokens.extras is not None and tokens.last_extras is not None:
+        for values, last in zip(tokens.extras, tokens.last_extras, strict=True):
+            seeds = _hash_rows(values, slots, _hash_rows(last, bounds, seeds).tolist()).tolist()
+    hashes = _hash_rows(tokens.last_labels, bounds, seeds)
     hashes = _hash_rows(tokens.loss_mask, slots, hashes.tolist())
     return _hash_rows(tokens.input_ids, slots, hashes.tolist()).astype(np.uint32)
 
@@ -59,6 +63,6 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 
 def _hash_rows(flat: np.ndarray, bounds: np.ndarray, seeds: Iterable[int]) -> np.ndarray:
-    data = flat.reshape(-1).view(np.uint8).data
+    data = np.ascontiguousarray(flat).reshape(-1).view(np.uint8).data
     rows = (data[start:stop] for start, stop in pairwise((bounds * flat.itemsize).tolist()))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows, seeds), np.uint64, len(bounds) - 1)

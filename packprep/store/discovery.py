@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from packprep.errors import CorpusError
-from packprep.store.manifest import MANIFEST, PACKS
+from packprep.store.manifest import MANIFEST, PACKS, STORE
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -33,13 +33,11 @@ _METADATA = {_INFO, "dataset_infos.json", "dataset_dict.json", "state.json"}
 _log = logging.getLogger("packprep")
 
 
-def find_files(paths: Paths, lengths: bool = False) -> list[tuple[Path, str]]:
-    """Each file with its format. A Megatron pair is listed once, by its `.idx`."""
+def listed_paths(paths: Paths) -> list[str | os.PathLike[str]]:
     given: Iterable[object] = [paths]
     if isinstance(paths, Iterable) and not isinstance(paths, str | Mapping):
         given = paths
-    formats = LENGTH_FORMATS if lengths else FORMATS
-    files: list[Path] = []
+    listed = []
     for item in given:
         if not isinstance(item, str | os.PathLike):
             raise CorpusError(
@@ -48,22 +46,37 @@ def find_files(paths: Paths, lengths: bool = False) -> list[tuple[Path, str]]:
             )
         if item == "":
             raise CorpusError("A corpus path is empty. Pass . for the current folder.")
+        listed.append(item)
+    if not listed:
+        raise CorpusError("No corpus was given. Pass at least one file or folder.")
+    return listed
+
+
+def find_files(paths: Paths, lengths: bool = False) -> list[tuple[Path, str, int]]:
+    """Each file with its format, and the number of the path that led to it.
+
+    A Megatron pair is listed once, by its `.idx`. A token store is one entry, of format "store".
+    """
+    formats = LENGTH_FORMATS if lengths else FORMATS
+    files: list[tuple[Path, int]] = []
+    for number, item in enumerate(listed_paths(paths)):
         found = list(_expand(Path(os.path.expanduser(item)), formats))
         if not found:
             raise CorpusError(f"{item}: no corpus files here. {_known(formats)}")
-        files += found
-    if not files:
-        raise CorpusError("No corpus was given. Pass at least one file or folder.")
-    files = _not_tokens(files) if lengths else list(_pair_up(files))
+        files += [(file, number) for file in found]
+    if lengths:
+        _not_tokens([file for file, _ in files])
+    else:
+        files = list(_pair_up(files))
     seen: set[object] = set()
-    for file in files:
+    for file, _ in files:
         if not file.is_file():  # a broken link, or listed by a saved dataset
             raise CorpusError(f"{file}: no such file. Restore it.")
         if not _is_new(file, seen):
             _log.warning(f"{file} is given more than once, so its samples are repeated.")
     if lengths:
-        return [(file, formats.get(file.suffix.lower(), "text")) for file in files]
-    return [(file, _format(file)) for file in files]
+        return [(file, formats.get(file.suffix.lower(), "text"), n) for file, n in files]
+    return [(file, "store" if file.name == STORE else _format(file), n) for file, n in files]
 
 
 def parts_of(path: Path, form: str) -> tuple[Path, ...]:
@@ -94,7 +107,9 @@ def _expand(path: Path, formats: dict[str, str]) -> Iterator[Path]:
 
 
 def _walk(folder: Path, formats: dict[str, str], seen: set[object]) -> Iterator[Path]:
-    if (folder / "dataset_dict.json").is_file():
+    if (folder / STORE).is_file():
+        yield folder / STORE
+    elif (folder / "dataset_dict.json").is_file():
         splits = _listed(folder / "dataset_dict.json", "splits")
         _check_one_split(folder, splits, "the folder")
         yield from _walk(folder / splits[0], formats, seen)
@@ -118,6 +133,8 @@ def _visit(entry: Path, formats: dict[str, str], seen: set[object]) -> Iterator[
         return
     if (entry / MANIFEST).is_file() and (entry / PACKS).is_dir():
         return
+    if is_folder and (entry / STORE).is_file():
+        return _leave_out(entry, "it is a token store. Name it, to plan it.")
     if not is_data:
         if not name.startswith("_"):
             _leave_out(entry, f"its format is not known. {_known(formats)}")
@@ -163,28 +180,27 @@ def _listed(path: Path, key: str) -> list[str]:
         raise CorpusError(f"{path}: it has no readable {key!r}. Save the dataset again.") from None
 
 
-def _pair_up(files: list[Path]) -> Iterator[Path]:
-    named = set(files)
-    for file in files:
+def _pair_up(files: list[tuple[Path, int]]) -> Iterator[tuple[Path, int]]:
+    named = {file for file, _ in files}
+    for file, number in files:
         if file.suffix not in (".bin", ".idx"):
-            yield file
+            yield file, number
             continue
         index = file.with_suffix(".idx")
         for half in parts_of(index, "megatron"):
             if not half.is_file():
                 raise CorpusError(f"{half}: no such file, and {file.name} needs it. Restore it.")
         if file == index or index not in named:
-            yield index
+            yield index, number
 
 
-def _not_tokens(files: list[Path]) -> list[Path]:
+def _not_tokens(files: list[Path]) -> None:
     for file in files:
         if file.suffix.lower() in FORMATS:
             raise CorpusError(
                 f"{file}: --lengths reads a .npy or a text file of lengths. "
                 "Leave --lengths out to plan a tokenized corpus."
             )
-    return files
 
 
 def _format(file: Path) -> str:

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import xxhash
 
-from packprep.config import PlanConfig
 from packprep.errors import CorpusError
+from packprep.scan_config import ScanConfig
 from packprep.store.arrow_files import map_arrow
 from packprep.store.discovery import Paths, find_files, parts_of
+from packprep.store.files import map_file
 from packprep.store.manifest import Manifest
-from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed, map_file
+from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed
 from packprep.store.megatron import map_megatron
 
-MAPPERS: dict[str, Callable[[Path, str | None, int | None], MappedFile | None]] = {
+MAPPERS: dict[str, Callable[[Path, ScanConfig], MappedFile | None]] = {
     "arrow": map_arrow,
     "megatron": map_megatron,
 }
@@ -38,9 +39,9 @@ def probe(path: Path, form: str, files: int) -> str:
     return digest.hexdigest()
 
 
-def open_mapped(path: Path, form: str, config: PlanConfig) -> MappedFile:
+def open_mapped(path: Path, form: str, config: ScanConfig) -> MappedFile:
     """Open a file that had random access when it was scanned."""
-    file = MAPPERS[form](path, config.column, config.append_eos)
+    file = MAPPERS[form](path, config)
     if file is None:
         raise corpus_changed(path)
     return file
@@ -50,7 +51,7 @@ def open_corpus(manifest: Manifest, moved_to: Paths | None) -> MappedCorpus:
     sources = manifest.sources
     paths = [Path(source.path) for source in sources]
     if moved_to is not None:
-        paths = [path for path, _ in find_files(moved_to)]
+        paths = [path for path, _, _ in find_files(moved_to)]
         if len(paths) != len(sources):
             raise CorpusError(
                 f"{moved_to}: it has {len(paths)} corpus files, and the plan was made from "
@@ -67,4 +68,5 @@ def open_corpus(manifest: Manifest, moved_to: Paths | None) -> MappedCorpus:
                 "to: corpus= for PackedReader, or --corpus for `packprep verify`."
             ) from None
         openers.append(partial(open_mapped, path.absolute(), source.format, manifest.settings))
-    return MappedCorpus(openers, [source.samples for source in sources])
+    kept = len(manifest.settings.keep_columns)
+    return MappedCorpus(openers, [source.samples for source in sources], kept)

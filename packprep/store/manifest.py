@@ -15,6 +15,8 @@ from packprep.wording import counted
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 PACKS = "packs"
+STORE = "token-store.json"
+SKIPPED = "skipped.jsonl"
 SHARD_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.arrow")
 
 
@@ -28,6 +30,18 @@ class Source:
     tokens: int
     fingerprint: str  # of its tokens and targets, whatever the format
     probe: str | None = None  # of its bytes, in an index-only plan
+    stored: str | None = None  # its tokens in a token store, if they were read from one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The files of one of the corpus's paths: a source of a blend, as users say."""
+
+    name: str
+    samples: int
+    tokens: int
+    planned_samples: int  # each repeat counts
+    planned_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +76,7 @@ class Counts:
     split_samples: int
     lost_tokens: int
     lost_targets: int
+    skipped_rows: int = 0
 
     def changes(self) -> list[str]:
         """A sentence for each way in which the plan differs from the corpus, or may surprise."""
@@ -70,6 +85,7 @@ class Counts:
         kinds = [
             (self.padding_stripped, "Stripped {} that attention_mask marks.", "padding token"),
             (self.eos_appended, "Appended an EOS to {}.", "sample"),
+            (self.skipped_rows, f"Skipped {{}}, listed in {SKIPPED}.", "bad row"),
             (self.empty_samples, "Skipped {}.", "empty sample"),
             (self.dropped_samples, f"Dropped {{}}, {lost}.", "overlong sample"),
             (self.truncated_samples, f"Truncated {{}}, {lost}.", "overlong sample"),
@@ -91,6 +107,8 @@ class Manifest:
     cp_sizes: list[int]  # those that occur
     peak_pieces: int | None  # in one pack
     coverage: int  # of each epoch
+    tokenizer: str | None  # where to load it from, if packprep tokenized the corpus
+    groups: list[Group]
     sources: list[Source]
     shards: list[Shard]
 
@@ -143,7 +161,7 @@ def damaged(place: object, problem: str) -> PlanError:
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
-    """Version 1 lacks three keys and some settings, whose defaults describe it."""
+    """Version 1 lacks five keys and some settings, whose defaults describe it."""
     manifest = Manifest(
         plan_id=fields["plan_id"],
         release=fields["release"],
@@ -154,6 +172,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         cp_sizes=list(fields.get("cp_sizes", [fields["settings"]["cp"]])),
         peak_pieces=fields.get("peak_pieces"),
         coverage=int(fields["coverage"], 16),
+        tokenizer=fields.get("tokenizer"),
+        groups=[Group(**group) for group in fields.get("groups", [_whole(fields["counts"])])],
         sources=[Source(**source) for source in fields["sources"]],
         shards=[Shard(**shard) for shard in fields["shards"]],
     )
@@ -167,6 +187,11 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     if step != sum(manifest.epoch_steps) or len(manifest.epoch_steps) != manifest.settings.epochs:
         raise ValueError("the epochs do not hold every step")
     return manifest
+
+
+def _whole(counts: dict[str, int]) -> dict[str, Any]:
+    read = {"name": "corpus", "samples": counts["samples_read"], "tokens": counts["tokens_read"]}
+    return read | {"planned_samples": counts["samples"], "planned_tokens": counts["tokens"]}
 
 
 def _digest(value: object) -> str:

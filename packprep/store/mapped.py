@@ -17,11 +17,32 @@ _MAPPED_FILES = 16384  # Linux allows a process 65,530 mappings
 
 @dataclass(frozen=True)
 class PieceTokens:
-    """The last three columns of a plan, flat, for some pieces."""
+    """The token columns of a plan, flat, for some pieces."""
 
     input_ids: np.ndarray
     loss_mask: np.ndarray
     last_labels: np.ndarray
+    # A row for each kept column: its value at each token, and at each piece's last label.
+    extras: np.ndarray | None = None
+    last_extras: np.ndarray | None = None
+
+
+def join_tokens(parts: Sequence[PieceTokens]) -> PieceTokens:
+    if len(parts) == 1:
+        return parts[0]
+    names = [name for name, value in vars(parts[0]).items() if value is not None]
+    joined = {name: np.concatenate([getattr(p, name) for p in parts], axis=-1) for name in names}
+    return PieceTokens(**joined)
+
+
+def select_tokens(tokens: PieceTokens, lengths: np.ndarray, pieces: np.ndarray) -> PieceTokens:
+    """Some of the pieces, which have these lengths, in any order."""
+    ranges = bounds_of(lengths)[pieces], lengths[pieces].astype(np.int64)
+    flat = _take(tokens.input_ids, *ranges), _take(tokens.loss_mask, *ranges)
+    if tokens.extras is None or tokens.last_extras is None:
+        return PieceTokens(*flat, tokens.last_labels[pieces])
+    extras = np.stack([_take(row, *ranges) for row in tokens.extras])
+    return PieceTokens(*flat, tokens.last_labels[pieces], extras, tokens.last_extras[:, pieces])
 
 
 @dataclass(frozen=True)
@@ -67,7 +88,12 @@ class MappedFile:
             loss_mask = _take(np.append(samples.is_target[1:], False), starts, lengths)
         loss_mask[np.cumsum(lengths) - 1] = has_label
         last_labels = np.where(has_label, samples.tokens[following], IGNORE).astype(np.int32)
-        return PieceTokens(_take(samples.tokens, starts, lengths), loss_mask, last_labels)
+        columns = _take(samples.tokens, starts, lengths), loss_mask, last_labels
+        if not samples.extras:
+            return PieceTokens(*columns)
+        extras = np.stack([_take(own, starts, lengths) for own in samples.extras.values()])
+        last = np.stack([own[following] for own in samples.extras.values()])
+        return PieceTokens(*columns, extras, np.where(has_label, last, np.float32(0)))
 
     def _left_padding(self, rows: np.ndarray) -> np.ndarray:
         padding = np.zeros(len(rows), np.int64)
@@ -86,20 +112,25 @@ class MappedFile:
 class MappedCorpus:
     """Files whose samples are numbered through. Each is opened when it is first read."""
 
-    def __init__(self, openers: Sequence[Callable[[], MappedFile]], samples: Sequence[int]) -> None:
+    def __init__(
+        self, openers: Sequence[Callable[[], MappedFile]], samples: Sequence[int], kept: int
+    ) -> None:
+        self._kept = kept  # the number of kept columns
         self._bounds = bounds_of(np.array(samples))
         self._openers = openers
         self._open = lru_cache(_MAPPED_FILES)(lambda number: openers[number]())
 
     def __reduce__(self) -> tuple[object, ...]:
-        return MappedCorpus, (self._openers, np.diff(self._bounds).tolist())
+        return MappedCorpus, (self._openers, np.diff(self._bounds).tolist(), self._kept)
 
     def files_of(self, ids: np.ndarray) -> list[str]:
         return [str(self._open(int(number)).path) for number in np.unique(self._file_numbers(ids))]
 
     def read(self, ids: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> PieceTokens:
         if not len(ids):
-            return PieceTokens(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.int32))
+            extras = np.empty((self._kept, 0), np.float32) if self._kept else None
+            empty = np.empty(0, np.int32)
+            return PieceTokens(empty, np.empty(0, bool), empty, extras, extras)
         lengths = lengths.astype(np.int64)
         file = self._file_numbers(ids)
         order = np.argsort(file, kind="stable")
@@ -109,13 +140,7 @@ class MappedCorpus:
         ]
         if len(parts) == 1:
             return parts[0]
-        back = np.argsort(order)
-        starts = bounds_of(lengths[order])[back]
-        return PieceTokens(
-            _take(np.concatenate([part.input_ids for part in parts]), starts, lengths),
-            _take(np.concatenate([part.loss_mask for part in parts]), starts, lengths),
-            np.concatenate([part.last_labels for part in parts])[back],
-        )
+        return select_tokens(join_tokens(parts), lengths[order], np.argsort(order))
 
     def _file_numbers(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._bounds, ids, side="right") - 1
@@ -137,12 +162,6 @@ def corpus_changed(name: object) -> CorpusError:
         f"{name}: the corpus has changed since it was scanned for this plan. "
         "Restore it, or make the plan again."
     )
-
-
-def map_file(path: Path) -> pa.Buffer:
-    """A file's bytes. The mapping outlives the descriptor, so no file stays open."""
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
 
 
 def as_values(file: pa.Buffer, kind: pa.DataType) -> pa.Array:

@@ -13,8 +13,10 @@ import pyarrow as pa
 
 from packprep.errors import CorpusError
 from packprep.ragged import bounds_of, runs
+from packprep.scan_config import ScanConfig
 from packprep.store.arrow_files import SCAN_TOKENS
-from packprep.store.mapped import MappedColumn, MappedFile, as_values, map_file
+from packprep.store.files import map_file
+from packprep.store.mapped import MappedColumn, MappedFile, as_values
 from packprep.store.samples import TOKENS, RawRows
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, document bounds
@@ -31,15 +33,15 @@ _TOKEN_TYPES = {
 }
 
 
-def read_megatron(path: Path, column: str | None) -> Iterator[RawRows]:
-    file = map_megatron(path, column, None)
+def read_megatron(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
+    file = map_megatron(path, settings)
     bounds, tokens = bounds_of(file.lengths), file.columns[TOKENS].values.to_numpy()
     for start, stop in runs(bounds, SCAN_TOKENS):
         own = bounds[start : stop + 1]
         yield RawRows({TOKENS: tokens[own[0] : own[-1]]}, own - own[0])
 
 
-def map_megatron(path: Path, column: str | None, append_eos: int | None) -> MappedFile:
+def map_megatron(path: Path, settings: ScanConfig) -> MappedFile:
     kind, bounds = _read_index(path)
     data = path.with_suffix(".bin")
     file, wanted = map_file(data), int(bounds[-1]) * kind.byte_width
@@ -49,7 +51,7 @@ def map_megatron(path: Path, column: str | None, append_eos: int | None) -> Mapp
             "off, or belongs to another index. Copy or write the pair again."
         )
     columns = {TOKENS: MappedColumn(as_values(file, kind), bounds[:-1])}
-    return MappedFile(path, columns, np.diff(bounds), append_eos)
+    return MappedFile(path, columns, np.diff(bounds), settings.append_eos)
 
 
 def _read_index(path: Path) -> tuple[pa.DataType, np.ndarray]:

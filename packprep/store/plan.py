@@ -15,9 +15,10 @@ from packprep.ragged import bounds_of, row_of
 from packprep.schedule import Schedule, join_schedules, select_packs
 from packprep.store.checksums import index_checksum, token_checksums
 from packprep.store.discovery import Paths
+from packprep.store.files import map_file
 from packprep.store.indexed import open_corpus
 from packprep.store.manifest import PACKS, Manifest, Shard, damaged, read_manifest
-from packprep.store.mapped import MappedCorpus, PieceTokens, corpus_changed, map_file
+from packprep.store.mapped import MappedCorpus, PieceTokens, corpus_changed, join_tokens
 from packprep.store.rows import INDEX, BadRow, Rows, decode, require, shard_schema
 
 
@@ -33,7 +34,8 @@ class ShardFile:
                 raise damaged(self.path, f"it has {file.size:,} bytes instead of {shard.size:,}")
             reader = pa.ipc.open_file(file)
             if reader.schema != shard_schema(
-                manifest.token_type if manifest.stores_tokens else None
+                manifest.token_type if manifest.stores_tokens else None,
+                manifest.settings.keep_columns,
             ):
                 raise damaged(self.path, "its columns are not this plan's")
             self._batches = [reader.get_batch(i) for i in range(reader.num_record_batches)]
@@ -179,8 +181,7 @@ class Plan:
             batch = row_of(shard.batch_bounds, run[0])
             start = int(run[0] - shard.batch_bounds[batch])
             parts.append(self.read_rows(shard, batch, step.batches[batch], start, start + len(run)))
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return PieceTokens(*map(np.concatenate, columns))
+        return join_tokens(parts)
 
     def _shard_of(self, step: int) -> int:
         return bisect_right(self.manifest.shards, step, key=lambda shard: shard.first_step) - 1

@@ -1,5 +1,6 @@
 """The rows of a shard: packs to an Arrow record batch, and back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,10 @@ from packprep.store.mapped import PieceTokens
 
 # What a rank needs of every row in a shard, to find its own rows and a step's targets.
 INDEX = ("step", "micro_batch", "rank", "cp_size", "loss_tokens")
+_EXTRA, _LAST_EXTRA = "extra_", "last_extra_"
 
 
-def shard_schema(token_type: str | None) -> pa.Schema:
+def shard_schema(token_type: str | None, kept: Sequence[str] = ()) -> pa.Schema:
     fields = {
         "step": pa.int64(),
         "micro_batch": pa.int32(),
@@ -32,6 +34,8 @@ def shard_schema(token_type: str | None) -> pa.Schema:
         fields["input_ids"] = pa.list_(pa.type_for_alias(token_type))
         fields["loss_mask"] = pa.list_(pa.bool_())
         fields["last_labels"] = pa.list_(pa.int32())
+        for prefix in _EXTRA, _LAST_EXTRA:
+            fields |= {prefix + name: pa.list_(pa.float32()) for name in kept}
     return pa.schema(fields)
 
 
@@ -55,9 +59,11 @@ class Rows:
 
     def stored_tokens(self, start: int, stop: int) -> PieceTokens:
         rows = self.batch.slice(start, stop - start)
-        return PieceTokens(
-            *(_flat(rows[name]) for name in ("input_ids", "loss_mask", "last_labels"))
-        )
+        columns = [_flat(rows[name]) for name in ("input_ids", "loss_mask", "last_labels")]
+        for prefix in _EXTRA, _LAST_EXTRA:
+            if names := _named(rows.schema, prefix):
+                columns.append(np.stack([_flat(rows[name]) for name in names]))
+        return PieceTokens(*columns)
 
 
 def encode(
@@ -92,6 +98,11 @@ def encode(
         columns["input_ids"] = _lists(tokens.input_ids, slots)
         columns["loss_mask"] = _lists(mask, slots)
         columns["last_labels"] = _lists(tokens.last_labels, bounds)
+        if tokens.extras is not None and tokens.last_extras is not None:
+            for name, values in zip(_named(schema, _EXTRA), tokens.extras, strict=True):
+                columns[name] = _lists(values, slots)
+            for name, values in zip(_named(schema, _LAST_EXTRA), tokens.last_extras, strict=True):
+                columns[name] = _lists(values, bounds)
     return pa.RecordBatch.from_pydict(columns, schema)
 
 
@@ -120,9 +131,17 @@ def decode(batch: pa.RecordBatch, plan_id: str) -> Rows:
     require(batch["max_seqlen"].to_numpy() == longest, "max_seqlen is wrong")
     if "input_ids" in batch.schema.names:
         slots = np.diff(bounds_of(schedule.lengths)[bounds])
-        for name, sizes in ("input_ids", slots), ("loss_mask", slots), ("last_labels", pieces):
+        wanted_sizes = dict.fromkeys(
+            ["input_ids", "loss_mask", *_named(batch.schema, _EXTRA)], slots
+        )
+        wanted_sizes |= dict.fromkeys(["last_labels", *_named(batch.schema, _LAST_EXTRA)], pieces)
+        for name, sizes in wanted_sizes.items():
             require(_sizes(batch[name]) == sizes, f"{name} does not match cu_seqlens")
     return Rows(batch, schedule, loss_tokens, checksums.astype(np.uint32))
+
+
+def _named(schema: pa.Schema, prefix: str) -> list[str]:
+    return [name for name in schema.names if name.startswith(prefix)]
 
 
 def _lists(flat: np.ndarray | pa.Array, bounds: np.ndarray) -> pa.ListArray:

@@ -1,24 +1,25 @@
 """The rules that turn a corpus's columns into tokens and targets. Scan and replay share them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from packprep.config import INT32_MAX
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of, row_of, row_sums
+from packprep.scan_config import INT32_MAX, ScanConfig
 
 IGNORE = -100
 TOKENS = "input_ids"
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 OPTIONAL = ("labels", *MASKS, "attention_mask", "position_ids")
 PACKED = ("seq_lengths", "seq_start_id", "cu_seqlens")
+KEPT = "kept:"  # and its name: the role of a column from --keep-column
 
 
 @dataclass(frozen=True)
 class RawRows:
-    """Rows as a file has them: flat columns of one length, keyed by `TOKENS` and `OPTIONAL`."""
+    """Rows as a file has them: flat columns of one length, keyed by their roles."""
 
     columns: dict[str, np.ndarray]
     bounds: np.ndarray
@@ -31,6 +32,8 @@ class Samples:
     bounds: np.ndarray
     padding_stripped: int = 0
     eos_appended: int = 0
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # float32 by token, by name
+    skipped: tuple[tuple[int, str], ...] = ()  # bad rows, left empty: each with its place and cause
 
     def target_counts(self) -> np.ndarray:
         """Each sample's targets. Its first token is never one, as nothing predicts it."""
@@ -42,8 +45,9 @@ class Samples:
         return counts
 
 
-def choose_columns(names: Sequence[str], column: str | None, place: str) -> dict[str, str]:
-    """The file's name for the tokens, and for each of `OPTIONAL` that it has."""
+def choose_columns(names: Sequence[str], settings: ScanConfig, place: str) -> dict[str, str]:
+    """The file's name for the tokens, for each of `OPTIONAL` that it has, and for kept columns."""
+    column = settings.column
 
     def find(wanted: str) -> str | None:
         matches = [name for name in names if name.strip().lower() == wanted.lower()]
@@ -74,7 +78,12 @@ def choose_columns(names: Sequence[str], column: str | None, place: str) -> dict
             f"{place}: {plain!r} may belong to 'input_ids' or to {tokens!r}. Remove one of them."
         )
     others = {role: find(prefix + role) or (None if rival else find(role)) for role in OPTIONAL}
-    return {TOKENS: tokens} | {role: n for role, n in others.items() if n and n != tokens}
+    chosen = {TOKENS: tokens} | {role: n for role, n in others.items() if n and n != tokens}
+    for kept in settings.keep_columns:
+        if (name := find(kept)) is None:
+            raise CorpusError(f"{place}: no column {kept!r}. Add it, or correct --keep-column.")
+        chosen[KEPT + kept] = name
+    return chosen
 
 
 def mask_prefix(tokens: str) -> str:
@@ -93,6 +102,11 @@ def clean(raw: RawRows, append_eos: int | None) -> Samples:
     if "labels" in columns:
         masks.append(_labelled(columns["labels"], tokens, bounds))
     is_target = np.logical_and.reduce(masks) if masks else None
+    extras = {
+        role.removeprefix(KEPT): values.astype(np.float32, copy=False)
+        for role, values in columns.items()
+        if role.startswith(KEPT)
+    }
     stripped, appended = int(raw.bounds[-1] - bounds[-1]), 0
 
     if append_eos is not None and len(tokens):
@@ -102,8 +116,9 @@ def clean(raw: RawRows, append_eos: int | None) -> Samples:
         tokens = np.insert(tokens, ends, append_eos)
         if is_target is not None:
             is_target = np.insert(is_target, ends, is_target[ends - 1])
+        extras = {name: np.insert(own, ends, own[ends - 1]) for name, own in extras.items()}
         bounds, appended = bounds_of(lengths + lacks), len(ends)
-    return Samples(tokens, is_target, bounds, stripped, appended)
+    return Samples(tokens, is_target, bounds, stripped, appended, extras)
 
 
 def _strip_padding(

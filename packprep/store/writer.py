@@ -31,6 +31,7 @@ class ShardWriter:
     corpus: MappedCorpus | None  # None for a plan of lengths
     token_type: str | None
     store_tokens: bool
+    kept: tuple[str, ...]
     sample_lengths: np.ndarray
 
     def write(self, workers: int, advance: Callable[[int], None]) -> tuple[list[Shard], int]:
@@ -56,7 +57,7 @@ class ShardWriter:
     def _write_shard(
         self, name: str, batches: list[np.ndarray], advance: Callable[[int], None]
     ) -> tuple[Shard, int]:
-        schema = shard_schema(self.token_type if self.store_tokens else None)
+        schema = shard_schema(self.token_type if self.store_tokens else None, self.kept)
         parts = []
         with open(self.folder / name, "wb") as file:
             with pa.ipc.new_file(file, schema) as writer:

@@ -1,0 +1,8 @@
+"""`packprep trace`."""
+
+import click
+
+
+@click.command(hidden=True)
+def trace() -> None:
+    raise click.UsageError("This command is not built yet.")
