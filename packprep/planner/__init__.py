@@ -1,7 +1,8 @@
 """From lengths to a schedule. Pure functions with no I/O, and the only importer of numba."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from packprep.planner.sample_count import plan_sample_count
 from packprep.planner.schedulers import find_scheduler
 from packprep.planner.token_budget import plan_token_budget
 from packprep.randomness import seed_of_epoch
-from packprep.schedule import Schedule, chain_schedules, select_packs
+from packprep.schedule import Schedule, join_schedules, select_packs
 from packprep.workers import worker_count
 
 _log = logging.getLogger("packprep")
@@ -26,21 +27,31 @@ def make_schedule(
 
     Samples of length 0 are left out. The result does not depend on `workers`.
     """
+    parts = list(schedule_parts(lengths, config, workers))
+    return parts[0] if len(parts) == 1 else join_schedules(parts)
+
+
+def schedule_parts(
+    lengths: np.ndarray | Sequence[int],
+    config: PlanConfig,
+    workers: int | None = None,
+    executor: Executor | None = None,
+) -> Iterator[Schedule]:
+    """The same plan as runs of whole steps, numbered through. None crosses two epochs."""
     scheduler, workers = find_scheduler(config.scheduler), worker_count(workers)
     pieces = cut_pieces(checked_lengths(lengths), config)
-    epochs, within_limit = [], True
+    first, warned = 0, False
     for epoch in range(config.epochs):
         own = replace(config, seed=seed_of_epoch(config.seed, epoch)) if epoch else config
         if config.global_batch_size or config.scheduler != "balanced":
             schedule = plan_sample_count(pieces, scheduler, own, workers)
         else:
             schedule, holds = plan_token_budget(pieces.lengths, own, workers)
-            within_limit &= holds
-        epochs.append(pieces.with_origins(schedule))
-    schedule = chain_schedules(epochs)
-    if not within_limit:
-        _warn_of_drift(schedule, config)
-    return schedule
+            if not holds and not warned:
+                _warn_of_drift(schedule, config)
+                warned = True
+        yield replace(pieces.with_origins(schedule), step=schedule.step + first)
+        first += schedule.steps
 
 
 def _warn_of_drift(schedule: Schedule, config: PlanConfig) -> None:

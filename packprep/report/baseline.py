@@ -1,17 +1,20 @@
 """A plan against packing in order. This loads the planner, so `inspect` does not import it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.planner.in_order import in_order_schedule, in_order_steps
 from packprep.planner.placement import Batches
 from packprep.randomness import Purpose, permutation, stream
-from packprep.schedule import Schedule, step_bounds
+from packprep.schedule import Schedule, join_schedules, step_bounds
 from packprep.simulator import simulate
 
 
-def in_order_time(schedule: Schedule, config: PlanConfig) -> float:
+def in_order_time(parts: Iterable[Schedule] | Schedule, config: PlanConfig) -> float:
     """The simulated time of the same pieces, packed in a shuffle's order or in the corpus's."""
+    schedule = parts if isinstance(parts, Schedule) else join_schedules(list(parts))
     if not config.global_batch_size and not config.no_shuffle:
         return float(simulate(in_order_schedule(schedule.lengths, config), config).steps.sum())
     # A pack lists its pieces in an order that the planner chose, so that order is undone first.
