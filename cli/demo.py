@@ -35,7 +35,7 @@ def demo(ctx: click.Context, folder: Path) -> None:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
     _heading("plan", corpus, "-o", plan, *flags)
     config = PlanConfig(**SETTINGS)  # type: ignore[arg-type]
-    plan_and_summarize((str(corpus),), plan, config, None, force=True)
+    plan_and_summarize((str(corpus),), str(plan), config, None, force=True)
     for command in inspect, verify:
         _heading(command.name, plan)
         ctx.invoke(command, plan=plan)
