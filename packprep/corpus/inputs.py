@@ -1,8 +1,8 @@
 """The files of a corpus, and the samples in each."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,15 @@ from packprep.corpus.jsonl import read_jsonl
 from packprep.corpus.lengths import line_of_sample, read_npy, read_text
 from packprep.corpus.parquet import read_parquet
 from packprep.corpus.text import line_of_row
-from packprep.errors import ConfigError, CorpusError, RowError
+from packprep.errors import ConfigError, CorpusError, PackprepError, RowError
 from packprep.scan_config import ScanConfig
 from packprep.schedule import check_range
 from packprep.store.arrow_files import read_arrow
 from packprep.store.discovery import find_files, listed_paths, parts_of
+from packprep.store.files import locate
 from packprep.store.megatron import read_megatron
 from packprep.store.samples import RawRows, Samples, clean
+from packprep.store.streams import hash_files, stamp_of
 
 READERS: dict[str, Callable[[Any, ScanConfig], Iterator[RawRows]]] = {
     "jsonl": read_jsonl,
@@ -28,6 +30,7 @@ READERS: dict[str, Callable[[Any, ScanConfig], Iterator[RawRows]]] = {
     "dataset": dataset.read_dataset,
 }
 LENGTH_READERS = {"npy": read_npy, "text": read_text}
+LINE_FINDERS = {"jsonl": line_of_row, "text": line_of_sample}
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,24 @@ class Input:
         return dataset.NAME if self.format == "dataset" else str(self.origin)
 
     def fault(self, row: int, problem: str) -> CorpusError:
-        if self.format in ("jsonl", "text"):
-            line = line_of_row if self.format == "jsonl" else line_of_sample
-            return CorpusError(f"{self.name}, line {line(self.origin, row)}: {problem}")
-        unit = "document" if self.format == "megatron" else "row"
-        return CorpusError(f"{self.name}, {unit} {row} (counted from 0): {problem}")
+        return CorpusError(f"{place_of(self.name, self.format, row)}: {problem}")
 
     def stamp(self) -> list[tuple[int, int]]:
         """Something that changes when the file is written to."""
         paths = () if self.format == "dataset" else parts_of(self.origin, self.format)
-        return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
+        return list(map(stamp_of, paths))
+
+    def content_hash(self) -> str | None:
+        """Of the file's bytes, as they are stored. A dataset in memory has none."""
+        return None if self.format == "dataset" else hash_files(parts_of(self.origin, self.format))
+
+
+def place_of(path: str, format: str, row: int) -> str:
+    """Where a user finds a row: by its line, in a file that has lines and is still there."""
+    if find_line := LINE_FINDERS.get(format):
+        with suppress(OSError, PackprepError):
+            return f"{path}, line {find_line(locate(path), row)}"
+    return f"{path}, {'document' if format == 'megatron' else 'row'} {row} (counted from 0)"
 
 
 def find_inputs(corpus: Any, settings: ScanConfig, lengths: bool) -> tuple[list[Input], list[str]]:
