@@ -11,10 +11,10 @@ import click
 def inspect(plan: Path, json_output: bool) -> None:
     """Show how full, balanced and well mixed PLAN is."""
     from packprep.report.render import as_json, as_text
-    from packprep.report.stats import measure
+    from packprep.report.stats import measure_plan
     from packprep.store.plan import Plan
 
     opened = Plan(plan)
     manifest = opened.manifest
-    stats = measure(opened.schedule(), manifest.settings)
+    stats, _ = measure_plan(opened)
     click.echo(as_json(manifest, stats) if json_output else as_text(plan, manifest, stats))

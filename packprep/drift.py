@@ -4,6 +4,7 @@ Each token stands at its piece's quantile of length. A step's error is the earth
 between its tokens and everyone's, and drift is that error as a multiple of a plain shuffle's.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -64,8 +65,11 @@ class Mix:
 
 def measure_drift(schedule: Schedule) -> tuple[float, float]:
     """A schedule's drift, and that of its worst step against a plain shuffle's worst."""
-    lengths = schedule.lengths
-    bounds = schedule.bounds[step_bounds(schedule)]
+    return drift_of_steps(schedule.lengths, schedule.bounds[step_bounds(schedule)])
+
+
+def drift_of_steps(lengths: np.ndarray, bounds: np.ndarray) -> tuple[float, float]:
+    """The same, where step i holds `lengths[bounds[i]:bounds[i + 1]]`."""
     mix = Mix.of(np.bincount(lengths))
     errors = mix.errors(lengths, bounds)
     # Short runs need many shuffles for a steady figure, and can afford them.
@@ -73,3 +77,27 @@ def measure_drift(schedule: Schedule) -> tuple[float, float]:
     source = stream(0, Purpose.MEASURE)
     mean, worst = mix.shuffled_errors(lengths, row_sums(lengths, bounds), shuffles, source)
     return float((errors.mean() + 1) / (mean + 1)), float((errors.max() + 1) / (worst + 1))
+
+
+def drift_of_stream(
+    parts: Iterable[tuple[np.ndarray, np.ndarray]],
+    pieces_by_length: np.ndarray,
+    lengths: np.ndarray,
+    bounds: np.ndarray,
+) -> tuple[float, float]:
+    """The same for a run that comes in parts, each as `drift_of_steps` takes it.
+
+    `lengths` and `bounds` are a fair sample of its steps. Shuffling that again and again stands in
+    for one shuffle of the whole run.
+    """
+    mix, steps, total, worst = Mix.of(pieces_by_length), 0, 0.0, 0.0
+    for part in parts:
+        errors = mix.errors(*part)
+        steps, total, worst = steps + len(errors), total + errors.sum(), max(worst, errors.max())
+    mix, budgets = Mix.of(np.bincount(lengths)), row_sums(lengths, bounds)
+    source, shuffles = stream(0, Purpose.MEASURE), round(steps / len(budgets))
+    plain = np.array([mix.shuffled_errors(lengths, budgets, 1, source) for _ in range(shuffles)])
+    # Steps are drawn without replacement, so they stray less from a small whole.
+    plain *= np.sqrt((1 - 1 / steps) / (1 - 1 / len(budgets)))
+    usual, extreme = plain[:, 0].mean(), plain[:, 1].max()
+    return float((total / steps + 1) / (usual + 1)), float((worst + 1) / (extreme + 1))

@@ -18,6 +18,7 @@ class Timing:
     busy: np.ndarray  # waves by ranks: each one's pack time, over all pipeline stages
     wave_bounds: np.ndarray  # where each step's waves start, and then their number
     steps: np.ndarray  # each step's time
+    bubbles: np.ndarray  # by step: how long the mean stage idles before its pipeline has drained
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class PipelineOrder:
     share: np.ndarray  # of its pack's time
     previous: np.ndarray  # the pass before it on its stage
     source: np.ndarray  # the pass that gives it its input
+    stage: np.ndarray
+    forward: np.ndarray
 
 
 def simulate(schedule: Schedule, config: PlanConfig) -> Timing:
@@ -40,24 +43,32 @@ def simulate(schedule: Schedule, config: PlanConfig) -> Timing:
     busy = np.repeat(times, sizes).reshape(-1, config.ranks)
     firsts = np.flatnonzero(schedule.micro_batch[schedule.rank == 0] == 0)
     wave_bounds = np.append(firsts, len(busy))
+    bubbles = np.zeros(len(firsts))
     if config.sync_point == "micro-batch":
-        steps = np.add.reduceat(busy.max(axis=1), firsts)
-    elif config.dynamic_cp:
-        leads = np.repeat(schedule.rank, sizes).reshape(busy.shape) == np.arange(config.ranks)
-        steps = pipeline_times(busy, leads, wave_bounds, config)
-    elif config.pp == 1:
-        steps = np.add.reduceat(busy[:, :: config.cp], firsts).max(axis=1)
+        return Timing(busy, wave_bounds, np.add.reduceat(busy.max(axis=1), firsts), bubbles)
+    lanes = busy if config.dynamic_cp else busy[:, :: config.cp]
+    if config.dynamic_cp or config.pp > 1:
+        leads = group_leads(schedule, config) if config.dynamic_cp else None
+        ends = pipeline_ends(lanes, leads, wave_bounds, config)
     else:
-        steps = pipeline_times(busy[:, :: config.cp], None, wave_bounds, config)
-    return Timing(busy, wave_bounds, steps)
+        ends = np.add.reduceat(lanes, firsts)
+    if config.pp > 1:
+        bubbles = ends.mean(axis=1) - np.add.reduceat(lanes.mean(axis=1), firsts) / config.pp
+    return Timing(busy, wave_bounds, ends.max(axis=1), bubbles)
 
 
-def pipeline_times(
+def group_leads(schedule: Schedule, config: PlanConfig) -> np.ndarray:
+    """Waves by ranks: whether the rank is the first of its group."""
+    firsts = np.repeat(schedule.rank, schedule.cp_size).reshape(-1, config.ranks)
+    return firsts == np.arange(config.ranks)
+
+
+def pipeline_ends(
     busy: np.ndarray, leads: np.ndarray | None, wave_bounds: np.ndarray, config: PlanConfig
 ) -> np.ndarray:
-    """Steps with equally many waves run side by side. `leads` marks each group's first rank."""
+    """Steps by ranks: when each is done. Steps with equally many waves are timed side by side."""
     counts = np.diff(wave_bounds)
-    times = np.empty(len(counts))
+    ends = np.empty((len(counts), busy.shape[1]))
     for count in np.unique(counts).tolist():
         order = pipeline_order(count, config.pp, config.vpp, config.wave_multiple)
         alike = np.flatnonzero(counts == count)
@@ -65,12 +76,18 @@ def pipeline_times(
         for start, stop in runs(bounds_of(cells), _CELLS):
             steps = alike[start:stop]
             waves = np.arange(count)[:, None] + wave_bounds[steps]
-            times[steps] = finish_times(order, busy[waves], None if leads is None else leads[waves])
-    return times
+            done = pass_ends(order, busy[waves], None if leads is None else leads[waves])
+            ends[steps] = done.max(axis=0)
+    return ends
 
 
 def finish_times(order: PipelineOrder, busy: np.ndarray, leads: np.ndarray | None) -> np.ndarray:
     """Each step's time. `busy` and `leads` are waves by steps by ranks."""
+    return pass_ends(order, busy, leads).max(axis=(0, 2))
+
+
+def pass_ends(order: PipelineOrder, busy: np.ndarray, leads: np.ndarray | None) -> np.ndarray:
+    """Passes by steps by ranks: when each pass is done."""
     done = np.zeros((len(order.wave) + 1, *busy.shape[1:]))
     passes = zip(order.wave, order.share, order.previous, order.source, strict=True)
     for number, (wave, share, previous, source) in enumerate(passes, 1):
@@ -80,7 +97,7 @@ def finish_times(order: PipelineOrder, busy: np.ndarray, leads: np.ndarray | Non
             latest = np.maximum.reduceat(ready.ravel(), firsts)
             ready = np.repeat(latest, np.diff(firsts, append=ready.size)).reshape(ready.shape)
         done[number] = ready + share * busy[wave]
-    return done.max(axis=(0, 2))
+    return done
 
 
 @lru_cache(maxsize=256)
@@ -89,7 +106,7 @@ def pipeline_order(waves: int, pp: int, vpp: int, group: int) -> PipelineOrder:
     layers = pp * vpp  # layer l is chunk l // pp of stage l % pp
     queues = [_stage_queue(stage, waves, pp, vpp, group)[::-1] for stage in range(pp)]
     numbers: dict[tuple[int, int, int], int] = {}
-    rows: list[tuple[int, float, int, int]] = []
+    rows: list[tuple[int, float, int, int, int, bool]] = []
     last = [0] * pp
     while any(queues):
         before = len(rows)
@@ -100,7 +117,8 @@ def pipeline_order(waves: int, pp: int, vpp: int, group: int) -> PipelineOrder:
                 source = 0 if outside else numbers.get((direction, wave, layer - direction))
                 if source is None:
                     break
-                rows.append((wave, (1 if direction > 0 else 2) / (3 * layers), last[stage], source))
+                share = (1 if direction > 0 else 2) / (3 * layers)
+                rows.append((wave, share, last[stage], source, stage, direction > 0))
                 last[stage] = numbers[queue.pop()] = len(rows)
         assert len(rows) > before, "the config refuses the settings that deadlock"
     return PipelineOrder(*map(np.array, zip(*rows, strict=True)))

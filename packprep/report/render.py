@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from packprep.config import PlanConfig
 from packprep.conflicts import flag
 from packprep.drift import NOISE
 from packprep.model_cost import ModelCost
-from packprep.report.stats import Stats
+from packprep.report.stats import Stats, measure_plan
 from packprep.store.manifest import Manifest
 from packprep.wording import counted
 
@@ -65,8 +66,14 @@ def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
     return "\n".join(lines)
 
 
-def summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float) -> str:
-    """What `packprep plan` ends with."""
+def summary(plan: Any, *rest: Any) -> str:
+    """What `packprep plan` ends with: `summary(plan, in_order_time)`."""
+    if len(rest) == 1:
+        return _summary(plan.folder, plan.manifest, measure_plan(plan, quick=True)[0], *rest)
+    return _summary(plan, *rest)
+
+
+def _summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float) -> str:
     counts = manifest.counts
     config = manifest.settings
     packs = counted(config.packs_per_step, "pack")

@@ -1,27 +1,17 @@
-"""The figures of a schedule. `docs/inspect.md` defines each one."""
+"""The figures of a schedule or a plan. `docs/inspect.md` defines each one."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from packprep.bound import least_times
+from packprep.bound import least_time
 from packprep.config import PlanConfig
-from packprep.cost import piece_costs
-from packprep.drift import measure_drift
-from packprep.ragged import row_maxima, row_sums
+from packprep.drift import drift_of_steps, drift_of_stream
+from packprep.report.sources import SourceStats, SourceTally
+from packprep.report.survey import StepStats, Survey
 from packprep.schedule import Schedule, step_bounds
-from packprep.simulator import Timing, pipeline_times, simulate
-
-WORST_STEPS = 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepStats:
-    step: int
-    balance: float
-    time: float
-    tokens: int
-    longest_piece: int
+from packprep.simulator import pipeline_ends
+from packprep.store.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +21,18 @@ class RankLoad:
     least: float
     most: float
     deviation: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeShares:
+    """Where the mean device's time goes. They add up to 1."""
+
+    useful: float
+    padding: float
+    launch: float
+    exchange: float
+    bubble: float
+    waiting: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,7 @@ class Stats:
     worst_drift: float
     drift_cost: float
     time: float
+    time_shares: TimeShares
     lower_bound: float
     above_bound: float
     micro_batches_per_step: float
@@ -51,80 +54,93 @@ class Stats:
     peak_tokens_per_rank: int
     rank_load: RankLoad
     worst_steps: list[StepStats]
+    sources: list[SourceStats]
+
+    @property
+    def best_efficiency(self) -> float:
+        """The efficiency of a plan that met the bound."""
+        return self.efficiency * self.time / self.lower_bound
 
 
 def measure(schedule: Schedule, config: PlanConfig) -> Stats:
-    timing = simulate(schedule, config)
-    busy, time = timing.busy / config.pp, float(timing.steps.sum())
-    tokens = int(schedule.lengths.sum())
-    padded = row_sums(schedule.padded_lengths, schedule.bounds)
-    useful = piece_costs(schedule.lengths, config).sum() / config.ranks / config.pp
-    bound = _lower_bound(schedule, config)
-    loads = busy.sum(axis=0) / busy.sum() * config.ranks
-    drift, worst_drift = measure_drift(schedule)
+    survey = Survey([schedule], config, schedule.steps, len(schedule.lengths))
+    return _stats(survey, drift_of_steps(*_steps(schedule)))
+
+
+def measure_plan(plan: Plan, *, quick: bool = False) -> tuple[Stats, Survey]:
+    """A plan too large for the sample is read again for its drift, unless `quick`."""
+    manifest = plan.manifest
+    config, counts = manifest.settings, manifest.counts
+    sources = SourceTally(manifest.groups, config)
+    survey = Survey(plan.parts(), config, counts.steps, counts.pieces, sources)
+    sample = survey.sample
+    if quick or len(sample.steps) == counts.steps:
+        return _stats(survey, drift_of_steps(sample.lengths, sample.bounds)), survey
+    parts = map(_steps, plan.parts())
+    drifts = drift_of_stream(parts, survey.pieces_by_length, sample.lengths, sample.bounds)
+    return _stats(survey, drifts), survey
+
+
+def _steps(schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
+    return schedule.lengths, schedule.bounds[step_bounds(schedule)]
+
+
+def _stats(survey: Survey, drifts: tuple[float, float]) -> Stats:
+    config, tokens, time = survey.config, survey.tokens, survey.time
+    shares, loads = _time_shares(survey), survey.rank_work / survey.rank_work.mean()
+    bound = survey.step_bound
+    if not config.global_batch_size:  # a step can have any of its epoch's pieces
+        bound = least_time(survey.pieces_by_length // config.epochs, config) * config.epochs
     return Stats(
-        fill=tokens / (len(busy) * config.dp * config.seq_len),
-        padding=1 - tokens / int(padded.sum()),
-        padding_tokens=int(padded.sum()) - tokens,
-        balance=float(busy.sum() / config.ranks / time),
-        efficiency=float(useful / time),
-        drift=drift,
-        worst_drift=worst_drift,
-        drift_cost=_drift_cost(timing, config),
+        fill=tokens / (survey.waves * config.dp * config.seq_len),
+        padding=1 - tokens / survey.padded_tokens,
+        padding_tokens=survey.padded_tokens - tokens,
+        balance=float(survey.rank_work.mean() / config.pp / time),
+        efficiency=shares.useful,
+        drift=drifts[0],
+        worst_drift=drifts[1],
+        drift_cost=_drift_cost(survey),
         time=time,
+        time_shares=shares,
         lower_bound=bound,
         above_bound=max(time / bound - 1, 0.0),
-        micro_batches_per_step=len(busy) / schedule.steps,
-        cp_sizes=_cp_sizes(schedule),
-        peak_tokens_per_rank=int((padded // schedule.cp_size).max()),
+        micro_batches_per_step=survey.waves / survey.steps,
+        cp_sizes={size: own / tokens for size, own in sorted(survey.tokens_by_cp_size.items())},
+        peak_tokens_per_rank=survey.peak_tokens_per_rank,
         rank_load=RankLoad(
             least=float(loads.min()), most=float(loads.max()), deviation=float(loads.std())
         ),
-        worst_steps=_worst_steps(schedule, timing, config),
+        worst_steps=survey.worst_steps,
+        sources=survey.sources.result(),
     )
 
 
-def _lower_bound(schedule: Schedule, config: PlanConfig) -> float:
-    """Sample-count steps keep their pieces. Token-budget ones can have any of their epoch's."""
-    if config.global_batch_size:
-        bounds = schedule.bounds[step_bounds(schedule)]
-        return float(least_times(schedule.lengths, bounds, config).sum())
-    epoch = schedule.lengths[: len(schedule.lengths) // config.epochs]
-    return float(least_times(epoch, np.array([0, len(epoch)]), config)[0]) * config.epochs
+def _time_shares(survey: Survey) -> TimeShares:
+    config = survey.config
+    whole = survey.time * config.ranks * config.pp
+    busy, padded = float(survey.rank_work.sum()) / whole, survey.padded_work / whole
+    useful, bubble = survey.useful_work / whole, survey.bubble / survey.time
+    launch = config.launch_cost * survey.waves * config.ranks / whole
+
+    def rest(share: float) -> float:
+        return share if share > 1e-10 else 0.0  # less is only what rounding left over
+
+    return TimeShares(
+        useful=useful,
+        padding=rest(padded - useful),
+        launch=launch,
+        exchange=rest(busy - padded - launch),
+        bubble=bubble,
+        waiting=rest(1 - busy - bubble),
+    )
 
 
-def _drift_cost(timing: Timing, config: PlanConfig) -> float:
+def _drift_cost(survey: Survey) -> float:
     """With no limit on drift, waves would be runs of the same packs sorted by time."""
-    if not config.limits_drift or config.dynamic_cp:
+    config, sample = survey.config, survey.sample
+    if not len(sample.pack_times):
         return 0.0
-    times = np.sort(timing.busy[:, :: config.cp], axis=None)
-    if config.pp == 1:
-        unlimited = times[config.dp - 1 :: config.dp].sum()
-    else:  # whole steps would be such runs
-        waves = times.reshape(-1, config.dp)
-        unlimited = pipeline_times(waves, None, timing.wave_bounds, config).sum()
-    return max(float(1 - unlimited / timing.steps.sum()), 0.0)
-
-
-def _cp_sizes(schedule: Schedule) -> dict[int, float]:
-    sizes, level = np.unique(schedule.cp_size, return_inverse=True)
-    tokens = np.bincount(level, row_sums(schedule.lengths, schedule.bounds))
-    return dict(zip(sizes.tolist(), (tokens / tokens.sum()).tolist(), strict=True))
-
-
-def _worst_steps(schedule: Schedule, timing: Timing, config: PlanConfig) -> list[StepStats]:
-    """The steps in which ranks wait the largest share of the time."""
-    times = timing.steps
-    balance = np.add.reduceat(timing.busy.mean(axis=1), timing.wave_bounds[:-1]) / config.pp / times
-    bounds = schedule.bounds[step_bounds(schedule)]
-    tokens, longest = row_sums(schedule.lengths, bounds), row_maxima(schedule.lengths, bounds)
-    return [
-        StepStats(
-            step=int(step),
-            balance=float(balance[step]),
-            time=float(times[step]),
-            tokens=int(tokens[step]),
-            longest_piece=int(longest[step]),
-        )
-        for step in np.argsort(balance, kind="stable")[:WORST_STEPS]
-    ]
+    waves = np.sort(sample.pack_times).reshape(-1, config.dp)
+    if config.pp > 1:  # whole steps would be such runs
+        waves = pipeline_ends(waves, None, np.arange(0, len(waves) + 1, config.waves), config)
+    return max(float(1 - waves.max(axis=1).sum() / sample.times.sum()), 0.0)
