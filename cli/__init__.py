@@ -12,6 +12,7 @@ from .demo import demo
 from .export import export
 from .inspect import inspect
 from .plan import plan
+from .presets import presets
 from .show import show
 from .trace import trace
 from .verify import verify
@@ -56,7 +57,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, demo, export, inspect, plan, show, trace, verify],
+    commands=[calibrate, demo, export, inspect, plan, presets, show, trace, verify],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="packprep")

@@ -1,15 +1,22 @@
 """The options that `plan`, `scan` and `compare` share, and help in sections."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import wraps
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from packprep.config import BlendBy, Overlong, PlanConfig, Sync
 from packprep.conflicts import flag
 from packprep.counts import parse_count
+from packprep.errors import ConfigError
+from packprep.presets import read_preset
 from packprep.scan_config import OnError, Targets
+from packprep.settings import Settings, override
+from packprep.settings_file import read_settings, setting_name
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -126,17 +133,67 @@ class Sectioned(click.Command):
                     formatter.write_dl(rows)
 
 
-def setting_options(names: Collection[str]) -> Decorator:
-    """An option for each of these fields of `PlanConfig`, with that field's default."""
+@dataclass(frozen=True)
+class Given:
+    """A command's settings, and where they came from."""
 
-    def decorate(command: Any) -> Any:
-        for section in reversed(SECTIONS.values()):
-            for name in reversed(section):
-                if name in names:
-                    command = _option(name, *section[name])(command)
-        return command
+    files: list[str]  # the words that named a preset and a file
+    filed: Settings  # what those hold
+    typed: Settings
+    unset: Collection[str]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        kept = {name: value for name, value in self.filed.items() if name not in self.unset}
+        return override(kept, self.typed)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """An error names flags, which the user may never have typed."""
+        try:
+            yield
+        except ConfigError as error:
+            if not self.files:
+                raise
+            raise ConfigError(
+                f"{error}\nSome settings come from {' '.join(self.files)}. A flag overrides one, "
+                "and --unset NAME leaves it out."
+            ) from None
+
+
+def setting_options(names: Collection[str]) -> Decorator:
+    """Options for these settings and for files of settings. The command gets them as `given`."""
+
+    def decorate(command: Callable[..., None]) -> Any:
+        @wraps(command)
+        def gathered(preset: str | None, config: str | None, unset: list[str], **rest: Any) -> None:
+            source = click.get_current_context().get_parameter_source
+            values = {name: rest.pop(name) for name in names}
+            typed = {n: v for n, v in values.items() if source(n) is ParameterSource.COMMANDLINE}
+            command(given=_gather(preset, config, unset, typed), **rest)
+
+        rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
+        options = [*_FILE_OPTIONS, *(_option(n, *row) for n, row in rows.items() if n in names)]
+        for option in reversed(options):
+            gathered = option(gathered)
+        return gathered
 
     return decorate
+
+
+def _gather(preset: str | None, config: str | None, unset: list[str], typed: Settings) -> Given:
+    files: list[str] = []
+    filed: Settings = {}
+    if preset is not None:
+        files, filed = ["--preset", preset], read_preset(preset)
+    if config is not None:
+        files, filed = [*files, "--config", config], override(filed, read_settings(config))
+    if unset and not files:
+        raise ConfigError("--unset has no effect without --config or --preset. Leave it out.")
+    try:
+        return Given(files, filed, typed, {setting_name(key) for key in unset})
+    except ConfigError as error:
+        raise ConfigError(f"--unset: {error}") from None
 
 
 def _option(name: str, kind: Any, text: str, unset: str | None = None) -> Decorator:
@@ -152,6 +209,24 @@ def _option(name: str, kind: Any, text: str, unset: str | None = None) -> Decora
     )
 
 
+_FILE_OPTIONS = [
+    click.option(
+        "--preset", metavar="NAME", show_default="none", help="Settings from packprep presets."
+    ),
+    click.option(
+        "--config",
+        metavar="FILE",
+        show_default="none",
+        help="Settings in TOML. They override the preset's, and flags override both.",
+    ),
+    click.option(
+        "--unset",
+        metavar="NAME",
+        multiple=True,
+        show_default="none",
+        help="Leave out a setting of the preset or the file; repeatable.",
+    ),
+]
 workers_option = click.option(
     "--workers", type=int, show_default="the cores, up to 16", help="Threads to use."
 )

@@ -1,15 +1,13 @@
 """`packprep plan`."""
 
-from typing import Any
-
 import click
-from click.core import ParameterSource
 
 from packprep.config import PlanConfig
-from packprep.conflicts import flag
+from packprep.settings import make_config
 
 from .options import (
     SETTINGS,
+    Given,
     Sectioned,
     cluster_option,
     executor_at,
@@ -28,12 +26,10 @@ from .options import (
 def plan(
     corpus: tuple[str, ...],
     output: str,
-    seq_len: int | None,
-    max_seqlen_per_dp_cp_rank: int | None,
     workers: int | None,
     cluster: str | None,
     force: bool,
-    **settings: Any,
+    given: Given,
 ) -> None:
     """Scan CORPUS, and write balanced packs to Arrow shards.
 
@@ -41,22 +37,8 @@ def plan(
     save_to_disk, a Megatron .bin/.idx pair, a store from packprep scan), or with --tokenizer of
     text or chats.
     """
-    if max_seqlen_per_dp_cp_rank is not None:
-        whole = max_seqlen_per_dp_cp_rank * max(settings["cp"], 1)
-        if seq_len not in (None, whole):
-            raise click.UsageError(
-                f"--max-seqlen-per-dp-cp-rank and --cp make {whole} tokens a pack, and --seq-len "
-                f"says {seq_len}. Give one of the two."
-            )
-        seq_len = whole
-    if seq_len is None:
-        raise click.UsageError("Missing option '--seq-len'.")
-    config = PlanConfig(seq_len=seq_len, **settings)
-    # The config cannot tell a default from the same value typed out.
-    for name in "crossover", "launch_cost", "cp_exchange":
-        typed = click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
-        if typed and settings[name] != getattr(config, name):
-            raise click.UsageError(f"--model sets {flag(name)}. Give only one of the two.")
+    with given.explained():
+        config = make_config(given.settings)
     plan_and_summarize(corpus, output, config, workers, force, cluster)
 
 
@@ -71,14 +53,10 @@ def plan_and_summarize(
     from packprep.build import build_plan
     from packprep.report.baseline import in_order_time
     from packprep.report.render import summary
-    from packprep.report.stats import measure
     from packprep.store.files import locate
     from packprep.store.plan import Plan
 
     with executor_at(cluster) as executor:
-        manifest = build_plan(corpus, output, config, workers, force, *filter(None, [executor]))
-    folder = locate(output)
-    schedule = Plan(folder).schedule()
-    click.echo(
-        summary(folder, manifest, measure(schedule, config), in_order_time(schedule, config))
-    )
+        build_plan(corpus, output, config, workers, force, *filter(None, [executor]))
+    written = Plan(locate(output))
+    click.echo(summary(written, in_order_time(written.schedule(), config)))

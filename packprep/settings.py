@@ -1,0 +1,69 @@
+"""From layers of settings (a preset, a file, the flags) to one config."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from packprep.config import PlanConfig
+from packprep.conflicts import flag
+from packprep.errors import ConfigError
+from packprep.model_cost import ModelCost
+from packprep.settings_file import PER_RANK
+
+Settings = Mapping[str, Any]  # only what was given, by field name
+
+# The settings of one set answer the same question, so a later layer's replaces them all.
+_ALTERNATIVES = (
+    {"seq_len", PER_RANK},
+    {"micro_batches", "global_batch_size"},
+    {"epochs", "total_tokens", "total_steps"},
+    {"model", "crossover"},
+)
+_CALIBRATED = "launch_cost", "cp_exchange"
+
+
+def override(earlier: Settings, later: Settings) -> dict[str, Any]:
+    replaced = set(later).union(*(names for names in _ALTERNATIVES if names & later.keys()))
+    kept = {name: value for name, value in earlier.items() if name not in replaced}
+    # A calibrated model has more costs than the crossover, and they give way one by one.
+    for name in _CALIBRATED:
+        if name in kept and "model" in later and getattr(_cost(later["model"]), name) is not None:
+            del kept[name]
+        if name in later and "model" in kept:
+            without: dict[str, Any] = {name: None}
+            kept["model"] = replace(_cost(kept["model"]), **without)
+    return kept | dict(later)
+
+
+def make_config(settings: Settings) -> PlanConfig:
+    """Reports all contradictions at once."""
+    fields, problems = dict(settings), []
+    if (per_rank := fields.pop(PER_RANK, None)) is not None:
+        if per_rank < 1:
+            raise ConfigError(f"{flag(PER_RANK)} must be at least 1, not {per_rank}.")
+        whole = per_rank * max(fields.get("cp", 1), 1)
+        if fields.setdefault("seq_len", whole) != whole:
+            problems.append(
+                f"{flag(PER_RANK)} and --cp make {whole} tokens a pack, and --seq-len says "
+                f"{fields['seq_len']}. Give one of the two."
+            )
+    if "seq_len" not in fields:
+        raise ConfigError(f"Missing option '--seq-len'. Give it, {flag(PER_RANK)} or a --preset.")
+    if "model" in fields:  # a config cannot tell a default from the same value typed out
+        model = fields["model"] = _cost(fields["model"])
+        for name in "crossover", *_CALIBRATED:
+            if (cost := getattr(model, name)) is not None and fields.pop(name, cost) != cost:
+                problems.append(f"--model sets {flag(name)}. Give only one of the two.")
+    try:
+        config = PlanConfig(**fields)
+    except ConfigError as error:
+        problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return config
+
+
+def _cost(model: Any) -> ModelCost:
+    from packprep.model import read_model
+
+    return model if isinstance(model, ModelCost) else read_model(model)
