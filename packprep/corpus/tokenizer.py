@@ -1,0 +1,139 @@
+"""A Hugging Face tokenizer, set to give each text's own tokens: none added, cut or padded."""
+
+import inspect
+import json
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+import xxhash
+
+from packprep.errors import ConfigError
+
+_PROBE = "A short text, to probe with."
+
+
+def locate_tokenizer(name: str) -> str:
+    """A folder's absolute path, or else the name. A local path wins over a hub name."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
+
+
+class Tokenizer:
+    """Safe to call from several threads."""
+
+    def __init__(self, name: str, trust_remote_code: bool) -> None:
+        self.loaded = loaded = _load(name, trust_remote_code)
+        bare, framed = (loaded.encode(_PROBE, add_special_tokens=add) for add in (False, True))
+        if not set(bare) - set(loaded.all_special_ids):
+            raise ConfigError(
+                f"{name}: the tokenizer has no vocabulary. Give --tokenizer a folder that has "
+                "its files, such as tokenizer.json."
+            )
+        start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), None)
+        if start is None:
+            raise ConfigError(
+                f"{name}: the tokenizer changes a text's tokens when it adds BOS and EOS. "
+                "Tokenize the corpus yourself."
+            )
+        self.opening: list[int] = framed[:start]  # what it puts before a text: BOS, or nothing
+        self.closing: list[int] = framed[start + len(bare) :]
+        if not self.closing and loaded.eos_token_id is not None:
+            self.closing = [loaded.eos_token_id]
+        added = loaded.added_tokens_decoder.values()
+        self.specials = {token.content for token in added if token.special}
+        self._backend = _plain_backend(loaded)
+
+    def fingerprint(self) -> str:
+        if self._backend:
+            content = self._backend.to_str()
+        else:
+            code = inspect.getsource(inspect.getmodule(self.loaded) or type(self.loaded))
+            vocabulary = sorted(map(repr, self.loaded.get_vocab().items()))
+            content = json.dumps([code, vocabulary, self.encode([_PROBE], False)[0].ids])
+        frame = [self.opening, self.closing, self.loaded.split_special_tokens]
+        frame.append(self.loaded.special_tokens_map)
+        return xxhash.xxh3_128_hexdigest((content + json.dumps(frame, sort_keys=True)).encode())
+
+    def encode(self, texts: list[str], places: bool) -> Sequence[Any]:
+        """Something with `ids` for each text. `overlapping` needs `places`, which takes longer."""
+        if not self._backend:
+            return [_Encoding(self.loaded, text) for text in texts]
+        encode = self._backend.encode_batch if places else self._backend.encode_batch_fast
+        return list(encode(texts, add_special_tokens=False))
+
+    def overlapping(self, encoding: Any, start: int, stop: int) -> slice:
+        """The tokens that hold any of these characters."""
+        if isinstance(encoding, _Encoding):
+            return encoding.overlapping(start, stop)
+        tokens, place = range(len(encoding)), encoding.token_to_chars
+        first = bisect_right(tokens, start, key=lambda token: place(token)[1])
+        return slice(first, bisect_left(tokens, stop, first, key=lambda token: place(token)[0]))
+
+
+class _Encoding:
+    """Of a tokenizer written in Python, which does not say where its tokens are."""
+
+    def __init__(self, loaded: Any, text: str) -> None:
+        self._loaded, self._text = loaded, text
+        self.ids = self._up_to(len(text))
+
+    def _up_to(self, stop: int) -> list[int]:
+        return list(self._loaded.encode(self._text[:stop], add_special_tokens=False, verbose=False))
+
+    def overlapping(self, start: int, stop: int) -> slice:
+        through = self._up_to(stop)
+        last = self._shared(through)
+        return slice(self._shared(self._up_to(start)), last + (last < len(through)))
+
+    def _shared(self, ids: list[int]) -> int:
+        pairs = enumerate(zip(ids, self.ids, strict=False))
+        return next((n for n, (a, b) in pairs if a != b), min(len(ids), len(self.ids)))
+
+
+def _plain_backend(loaded: Any) -> Any:
+    """The Rust tokenizer, if calling that is all that `loaded` does."""
+    from transformers import TokenizersBackend
+
+    methods = "__call__", "encode", "_encode_plus"
+    if any(getattr(type(loaded), n, None) is not getattr(TokenizersBackend, n) for n in methods):
+        return None
+    backend = loaded.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.post_processor = None  # it would also trim spaces off the tokens' places
+    backend.encode_special_tokens = loaded.split_special_tokens
+    if getattr(backend.model, "dropout", None):  # random merges: no two runs would agree
+        backend.model.dropout = None
+    return backend
+
+
+def _load(name: str, trust_remote_code: bool) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ConfigError(
+            'A tokenizer needs transformers. In the clone of packprep, run: pip install ".[text]"'
+        ) from None
+    place = locate_tokenizer(name)
+    if os.path.isfile(place):
+        raise ConfigError(f"{name}: this is a file. Give --tokenizer the folder that holds it.")
+    try:
+        return AutoTokenizer.from_pretrained(
+            place, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    except Exception as error:  # of any type, from the hub, the parsers or remote code
+        cause = " ".join(str(error).split())
+        if "trust_remote_code" in cause and not trust_remote_code:
+            raise ConfigError(
+                f"{name}: this tokenizer runs Python code of its own. Read that code, and if you "
+                "trust it, pass --trust-remote-code."
+            ) from None
+        if os.path.isdir(place):
+            problem = "the folder holds no tokenizer that can be loaded"
+            remedy = "Give --tokenizer a folder from save_pretrained, or a hub name."
+        else:
+            problem = "no such folder, and the Hugging Face hub gave no tokenizer of that name"
+            remedy = "Check the name and the network. A gated or private model needs HF_TOKEN."
+        raise ConfigError(f"{name}: {problem} ({cause[:200]!r}). {remedy}") from None
