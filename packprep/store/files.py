@@ -1,28 +1,101 @@
 """Files on a local disk, or in object storage through fsspec."""
 
+import errno
+import io
+import logging
 import os
+import random
+import re
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import pyarrow as pa
 
+from packprep.errors import ConfigError, PackprepError
+
+Result = TypeVar("Result")
+
+PATIENCE = 180.0  # seconds. It outlasts a server's restart, and not a collective's time-out
+_LONGEST_PAUSE = 5.0
+_BUFFER = 2**23
+_REQUESTS = 32  # at a time
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_PASSING_CODES = {"EIO", "EREMOTEIO", "EBUSY", "EAGAIN", "ENETDOWN", "ENETUNREACH", "EHOSTUNREACH"}
+# By name, so that no driver is imported: Python's, botocore's and aiohttp's.
+_PASSING_KINDS = {
+    *("ConnectionError", "TimeoutError", "gaierror"),
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),
+    *("ClientConnectionError", "ClientPayloadError"),
+}
+_CLIENTS = {"botocore", "aiobotocore", "aiohttp", "urllib3", "fsspec", "gcsfs", "google", "azure"}
+
+_log = logging.getLogger("packprep")
+# A forked process must never collect its parent's clients, which would close shared connections.
+_filesystems: set[Any] = set()
+
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    """A local path, or for a URL an object with the same methods."""
-    if "://" not in str(path):
+    """A local path, or for a URL an object with the same methods.
+
+    Those methods do not retry, and stay with the process that first used one. The functions of
+    this module do retry, and work after a fork.
+    """
+    url = _URL.match(str(path))
+    if not url:
         return Path(os.path.expanduser(path))
+    if url[1] == "file":
+        return Path(str(path)[url.end() :])
+    from fsspec import get_filesystem_class
     from upath import UPath
 
-    return cast(Path, UPath(path))
+    try:
+        get_filesystem_class(url[1])
+        return cast(Path, UPath(path, use_listings_cache=False))
+    except ImportError as error:
+        remedy = 'Run: pip install ".[s3]"' if url[1] in ("s3", "s3a") else f"{error}."
+        raise ConfigError(f"{path}: the driver for {url[0]} is not installed. {remedy}") from None
+    except (ValueError, NotImplementedError) as error:
+        raise ConfigError(f"{path}: fsspec cannot open this URL ({error}). Correct it.") from None
 
 
 def is_remote(path: Path) -> bool:
     return not isinstance(path, Path)
 
 
+def retrying(call: Callable[[], Result], place: object = "object storage") -> Result:
+    """Repeat a call through passing faults. A storage client's other faults become `OSError`s."""
+    deadline, pause = None, 0.05
+    while True:
+        try:
+            return call()
+        except PackprepError:
+            raise
+        except Exception as error:
+            kinds = type(error).__mro__
+            from_client = any(kind.__module__.partition(".")[0] in _CLIENTS for kind in kinds)
+            if not from_client and not isinstance(error, OSError):
+                raise
+            if not _may_pass(error):
+                raise _lasting(error, place) from error
+            if deadline is None:
+                deadline = time.monotonic() + PATIENCE
+                _log.warning(f"{place}: {_text(error)}. Trying again for {PATIENCE:.0f} seconds.")
+            elif time.monotonic() > deadline:
+                problem = f"{place}: still failing after {PATIENCE:.0f} seconds: {_text(error)}"
+                raise OSError(problem) from error
+        # Ranks that failed together should not return together. The trainer owns the global seed.
+        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
 def open_file(path: Path) -> BinaryIO:
     """To read mostly from start to end. It can seek."""
-    return path.open("rb")
+    if not is_remote(path):
+        return path.open("rb")
+    return cast(BinaryIO, io.BufferedReader(_RemoteFile(path), _BUFFER))
 
 
 def map_file(path: Path) -> pa.Buffer:
@@ -31,18 +104,120 @@ def map_file(path: Path) -> pa.Buffer:
     A remote file is fetched whole.
     """
     if is_remote(path):
-        return pa.py_buffer(path.read_bytes())
+        return pa.py_buffer(_remotely(path, lambda fs, key: fs.cat_file(key)))
     with pa.memory_map(str(path)) as file:
         return file.read_buffer()
 
 
+def file_size(path: Path) -> int:
+    if is_remote(path):
+        return int(_remotely(path, lambda fs, key: fs.size(key)))
+    return path.stat().st_size
+
+
+def list_names(folder: Path) -> list[str]:
+    """What a folder holds, in no order. One that is not there holds nothing."""
+    try:
+        if not is_remote(folder):
+            return os.listdir(folder)
+        keys = _remotely(folder, lambda fs, key: fs.ls(key, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [key.rstrip("/").rpartition("/")[2] for key in keys]
+
+
 def read_ranges(path: Path, starts: list[int], stops: list[int]) -> list[bytes]:
-    """Runs of a remote file's bytes, fetched at the same time."""
-    remote: Any = path
-    return remote.fs.cat_ranges([remote.path] * len(starts), starts, stops, on_error="raise")
+    """Runs of a remote file's bytes, fetched at the same time. A retry keeps those that came."""
+    parts = {n: b"" for n, (a, b) in enumerate(zip(starts, stops, strict=True)) if a >= b}
+
+    def fetch(fs: Any, key: str) -> list[bytes]:
+        due = [n for n in range(len(starts)) if n not in parts]
+        for first in range(0, len(due), _REQUESTS):
+            own = due[first : first + _REQUESTS]
+            ends = [starts[n] for n in own], [stops[n] for n in own]
+            came = dict(zip(own, fs.cat_ranges([key] * len(own), *ends), strict=True))
+            parts.update({n: part for n, part in came.items() if not isinstance(part, Exception)})
+            if failed := came.keys() - parts.keys():
+                raise came[min(failed)]
+        return [parts[n] for n in range(len(starts))]
+
+    return _remotely(path, fetch)
 
 
 def upload(local: Path, path: Path) -> None:
     """Store a local file's content at a remote path, whole or not at all."""
+    local.stat()  # or a missing file would be blamed on the remote path
+    _remotely(path, lambda fs, key: fs.put_file(str(local), key))
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, path: Path) -> None:
+        self.name, self._position = str(path), 0
+        self._file = _remotely(path, lambda fs, key: fs.open(key, "rb", cache_type="none"))
+        self._size = self._file.seek(0, io.SEEK_END)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._read(self._size)
+
+    def _read(self, most: int) -> bytes:
+        def fetch() -> bytes:
+            self._file.seek(self._position)
+            return self._file.read(size)
+
+        size = min(most, self._size - self._position)
+        data = retrying(fetch, self.name) if size > 0 else b""
+        self._position += len(data)
+        return data
+
+
+def _remotely(path: Path, call: Callable[[Any, str], Result]) -> Result:
+    """Call with this process's file system, and the path as that spells it."""
+    from fsspec import filesystem
+
     remote: Any = path
-    remote.fs.put_file(str(local), remote.path)
+    fs = retrying(lambda: filesystem(remote.protocol, **remote.storage_options), path)
+    _filesystems.add(fs)
+    return retrying(lambda: call(fs, remote.path), path)
+
+
+def _may_pass(error: Exception) -> bool:
+    names = {kind.__name__ for kind in type(error).__mro__}
+    if any("SSL" in name for name in names):  # a certificate will not get better
+        return False
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    reply = getattr(error.__cause__, "response", None)
+    if isinstance(reply, dict):  # s3fs reports any reply that it does not know as EIO
+        status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if names & _PASSING_KINDS:
+        return True
+    if isinstance(status, int) and status >= 300:
+        return status in (408, 429) or (status >= 500 and status != 501)
+    return errno.errorcode.get(getattr(error, "errno", None) or 0) in _PASSING_CODES
+
+
+def _lasting(error: Exception, place: object) -> OSError:
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(f"{place}: no such file or bucket")
+    if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+        return PermissionError(f"{place}: access is denied with these credentials ({_text(error)})")
+    kind = FileExistsError if isinstance(error, FileExistsError) else OSError
+    return kind(f"{place}: {_text(error)}")
+
+
+def _text(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__

@@ -52,6 +52,7 @@ class Shard:
     packs: int
     size: int
     index_checksum: str
+    checksum: str | None = None  # of the whole file; version 1 has none
 
 
 @dataclass(frozen=True, kw_only=True)
