@@ -1,0 +1,148 @@
+"""The order in which a blend takes its samples: each source in passes, and the sources in turn.
+
+Each source has a clock, which a draw moves on by its size (its tokens, or 1) over the source's
+share. Draws follow the times of their middles, so any run of them is within a sample or two of
+each source's share.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import count, pairwise
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.randomness import Purpose, permutation, seed_of_epoch, stream
+
+_BATCH = 2**12  # draws that a source makes ready at a time
+_CHUNK = 2**16  # draws that are merged at a time
+
+
+class Source:
+    """One group's samples that have tokens, pass after pass without end."""
+
+    def __init__(
+        self, kept: np.ndarray, span: tuple[int, int], number: int, config: PlanConfig
+    ) -> None:
+        self.drawn = 0
+        self._kept, self._span, self._config = kept, span, config
+        self._seed = seed_of_epoch(config.seed, number + 1)
+        self._batches = self._passes()
+        self._ids = self._ends = np.zeros(0, np.int64)
+        self._size = 0  # of all draws that were made ready
+
+    def until(self, size: float) -> tuple[np.ndarray, np.ndarray]:
+        """The next draws whose middles come before `size`, and those middles."""
+        ids, ends = [self._ids], [self._ends]
+        while self._size < size:
+            ids.append(next(self._batches))
+            ends.append(self._size + np.cumsum(self._sizes(ids[-1])))
+            self._size = int(ends[-1][-1])
+        ready, stops = np.concatenate(ids), np.concatenate(ends)
+        middles = stops - self._sizes(ready) / 2
+        taken = np.searchsorted(middles, size)
+        self._ids, self._ends = ready[taken:], stops[taken:]
+        return ready[:taken], middles[:taken]
+
+    def add_uses(self, uses: np.ndarray) -> None:
+        """Count the first `drawn` draws."""
+        ids = self._samples()
+        passes, rest = divmod(self.drawn, len(ids))
+        uses[ids] = passes
+        batch, row = divmod(passes, self._passes_at_once(ids))
+        uses[self._orders(ids, batch)[row, :rest]] += 1
+
+    def _sizes(self, ids: np.ndarray) -> np.ndarray:
+        by_tokens = self._config.blend_by == "tokens"
+        return self._kept[ids].astype(np.int64) if by_tokens else np.ones(len(ids), np.int64)
+
+    def _samples(self) -> np.ndarray:
+        return self._span[0] + np.flatnonzero(self._kept[slice(*self._span)])
+
+    def _passes(self) -> Iterator[np.ndarray]:
+        for batch in count():
+            ids = self._orders(self._samples(), batch).ravel()
+            yield from (ids[first : first + _BATCH] for first in range(0, len(ids), _BATCH))
+
+    @staticmethod
+    def _passes_at_once(ids: np.ndarray) -> int:
+        return max(_BATCH // len(ids), 1)
+
+    def _orders(self, ids: np.ndarray, batch: int) -> np.ndarray:
+        """A row for each pass. A source of a few samples can have millions of passes."""
+        passes = self._passes_at_once(ids)
+        if self._config.no_shuffle:
+            return np.broadcast_to(ids, (passes, len(ids)))
+        order = permutation(passes * len(ids), stream(self._seed, Purpose.SAMPLES, batch))
+        if passes == 1:
+            return ids[order][None]
+        return ids[np.argsort(order.reshape(passes, -1), axis=1)]
+
+
+class Draws:
+    """The sources' draws, merged. A caller looks ahead, and then says how many it takes.
+
+    The draws end at the time `end`, or before they would pass `config.total_tokens`.
+    """
+
+    def __init__(
+        self,
+        kept: np.ndarray,
+        group_bounds: np.ndarray,
+        shares: np.ndarray,
+        draws_per_time: float,
+        end: float,
+        config: PlanConfig,
+    ) -> None:
+        self.kept, self.group_bounds = kept, group_bounds
+        spans = enumerate(pairwise(group_bounds.tolist()))
+        self._sources = [Source(kept, span, number, config) for number, span in spans]
+        stride = max(_CHUNK, 256 * len(shares)) / draws_per_time
+        self._chunks = self._merge(shares.tolist(), stride, end, config.total_tokens or math.inf)
+        self._ahead = np.zeros(0, np.int64)
+
+    def peek(self, tokens: float, draws: float = math.inf) -> np.ndarray:
+        """The next draws: the fewest that pass one of the two amounts, or all that are left."""
+        parts = [self._ahead]
+        held, number = int(self.kept[self._ahead].sum()), len(self._ahead)
+        while held <= tokens and number <= draws and (ids := next(self._chunks, None)) is not None:
+            parts.append(ids)
+            held, number = held + int(self.kept[ids].sum()), number + len(ids)
+        if len(parts) > 1:
+            self._ahead = np.concatenate(parts)
+        within = np.searchsorted(np.cumsum(self.kept[self._ahead]), min(tokens, held), "right")
+        return self._ahead[: int(min(within, draws)) + 1]
+
+    def take(self, number: int) -> np.ndarray:
+        """Returns the source of each of these draws."""
+        taken, self._ahead = self._ahead[:number], self._ahead[number:]
+        groups = np.searchsorted(self.group_bounds, taken, side="right") - 1
+        for source, drawn in zip(self._sources, np.bincount(groups).tolist(), strict=False):
+            source.drawn += drawn
+        return groups
+
+    def uses(self) -> np.ndarray:
+        """How often each sample of the corpus has been taken."""
+        uses = np.zeros(len(self.kept), np.int64)
+        for source in self._sources:
+            source.add_uses(uses)
+        return uses
+
+    def _merge(
+        self, shares: list[float], stride: float, end: float, tokens_left: float
+    ) -> Iterator[np.ndarray]:
+        for number in count(1):
+            time, parts, times = min(number * stride, end), [], []
+            for source, share in zip(self._sources, shares, strict=True):
+                own, middles = source.until(time * share)
+                parts.append(own)
+                times.append(middles / share)
+            ids = np.concatenate(parts)[np.argsort(np.concatenate(times), kind="stable")]
+            tokens = np.cumsum(self.kept[ids])
+            if len(ids) and tokens[-1] > tokens_left:
+                yield ids[tokens <= tokens_left]
+                return
+            yield ids
+            if time == end:
+                return
+            tokens_left -= int(tokens[-1]) if len(ids) else 0

@@ -1,0 +1,127 @@
+"""Bring each token-budget step near the blend's mix, by swaps that leave its time as it is.
+
+A step's surplus is what it holds of each source, less that source's share of all that it holds.
+Every swap lowers the sum of the squares of the surpluses.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.drift import BUCKETS, Mix
+from packprep.planner.blend.swaps import swap_labels, swap_units
+from packprep.ragged import bounds_of, ranges
+from packprep.schedule import Schedule, select_packs, step_bounds
+from packprep.simulator import simulate
+
+SLACK = 0.001  # by which a pack may be slower than the time that its place allows
+TRIES = 64  # for each pack or wave
+ROUNDS = 4  # over all pieces
+
+
+def even_out(schedule: Schedule, groups: np.ndarray, config: PlanConfig) -> Schedule:
+    """`groups` has the source of each draw, and the schedule's sample ids count the draws."""
+    blocks = _blocks(schedule, config)
+    schedule = _trade_pieces(schedule, groups, blocks, config)
+    if groups.min() == groups.max():
+        return schedule
+    if config.sync_point == "micro-batch" or (config.pp == 1 and config.dp == 1):
+        waves = np.append(np.flatnonzero(schedule.rank == 0), schedule.packs)
+        same = np.zeros(len(waves) - 1)
+        schedule = _trade(schedule, waves, same, same, blocks[schedule.step], groups, config)
+    kinds = blocks[schedule.step] * (config.ranks + 1) + schedule.cp_size
+    packs = np.arange(schedule.packs + 1)
+    schedule = _trade(schedule, packs, *_times(schedule, config), kinds, groups, config)
+    return _trade_pieces(schedule, groups, blocks, config)
+
+
+def _blocks(schedule: Schedule, config: PlanConfig) -> np.ndarray:
+    """For each step, a number that the steps share with which it may trade."""
+    if not config.no_shuffle:
+        return np.zeros(schedule.steps, np.int64)
+    firsts = schedule.bounds[step_bounds(schedule)[:-1]]
+    latest = np.maximum.accumulate(np.maximum.reduceat(schedule.sample_ids, firsts))
+    earliest = np.minimum.accumulate(np.minimum.reduceat(schedule.sample_ids, firsts)[::-1])[::-1]
+    windows = np.cumsum(np.append(False, latest[:-1] <= earliest[1:]))
+    too_long = np.bincount(windows)[windows] > config.window_steps
+    return np.cumsum((np.diff(windows, prepend=0) > 0) | too_long)
+
+
+def _sizes(schedule: Schedule, config: PlanConfig) -> np.ndarray:
+    """What each piece counts for in the mix."""
+    by_tokens = config.blend_by == "tokens"
+    return (schedule.lengths if by_tokens else schedule.sample_offsets == 0).astype(np.float64)
+
+
+def _table(bounds: np.ndarray, columns: np.ndarray, sizes: np.ndarray, width: int) -> np.ndarray:
+    """For each row of pieces, its sizes by column, less each column's share of them."""
+    rows = len(bounds) - 1
+    cells = np.repeat(np.arange(rows) * width, np.diff(bounds)) + columns
+    held = np.bincount(cells, sizes, rows * width).reshape(rows, width)
+    return held - held.sum(axis=1, keepdims=True) * (held.sum(axis=0) / held.sum())
+
+
+def _trade_pieces(
+    schedule: Schedule, groups: np.ndarray, blocks: np.ndarray, config: PlanConfig
+) -> Schedule:
+    """Pieces of one length can stand in for each other. Choose the sources, then the draws."""
+    bounds, width = schedule.bounds[step_bounds(schedule)], int(groups.max()) + 1
+    steps = np.repeat(np.arange(schedule.steps), np.diff(bounds))
+    own, sizes = groups[schedule.sample_ids], _sizes(schedule, config)
+    kinds = (blocks[steps] << 32) - 2 * schedule.lengths.astype(np.int64) - (sizes > 0)
+    places = np.argsort(kinds, kind="stable")
+    kinds = np.cumsum(np.diff(kinds[places], prepend=0) != 0) - 1
+    labels = own[places]
+    surplus = _table(bounds, own, sizes, width)
+    classes = bounds_of(np.bincount(kinds))
+    swap_labels(classes, steps[places], sizes[places], labels, surplus, ROUNDS, config.seed % 2**63)
+    # The earlier places take the earlier draws, which keeps a source's passes apart.
+    takers = places[np.argsort(kinds * width + labels, kind="stable")]
+    drawn = places[np.lexsort((schedule.sample_ids[places], kinds * width + own[places]))]
+    ids, offsets = np.empty_like(schedule.sample_ids), np.empty_like(schedule.sample_offsets)
+    ids[takers], offsets[takers] = schedule.sample_ids[drawn], schedule.sample_offsets[drawn]
+    return replace(schedule, sample_ids=ids, sample_offsets=offsets)
+
+
+def _times(schedule: Schedule, config: PlanConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Each pack's time, and the most that its place allows without slowing the step."""
+    timing = simulate(schedule, config)
+    busy, waves = timing.busy, np.cumsum(schedule.rank == 0) - 1
+    times = busy[waves, schedule.rank]
+    if config.sync_point == "micro-batch":
+        return times, busy.max(axis=1)[waves] * (1 + SLACK)
+    if config.sync_point == "step" and not config.dynamic_cp:
+        lanes = np.add.reduceat(busy, timing.wave_bounds[:-1])[schedule.step, schedule.rank]
+        return times, times * timing.steps[schedule.step] / lanes * (1 + SLACK)
+    return times, times * (1 + SLACK)
+
+
+def _trade(
+    schedule: Schedule,
+    units: np.ndarray,
+    times: np.ndarray,
+    ceilings: np.ndarray,
+    kinds: np.ndarray,
+    groups: np.ndarray,
+    config: PlanConfig,
+) -> Schedule:
+    """Swap units of one kind. Unit i is the packs `units[i]` to `units[i + 1] - 1`."""
+    bounds, steps, kinds = schedule.bounds[units], schedule.step[units[:-1]], kinds[units[:-1]]
+    own, width = groups[schedule.sample_ids], int(groups.max()) + 1
+    surplus = _table(bounds, own, _sizes(schedule, config), width)
+    buckets = Mix.of(np.bincount(schedule.lengths)).bucket[schedule.lengths]
+    lean = np.cumsum(_table(bounds, buckets, schedule.lengths, BUCKETS), axis=1)
+    order = np.lexsort((times, kinds))
+    tries = max(TRIES * 32 // max(width, 32), 2)
+    places = swap_units(
+        kinds[order], times[order], ceilings[order], steps[order], surplus[order], lean[order],
+        tries, config.seed % 2**63,
+    )  # fmt: skip
+    chosen = np.empty_like(order)
+    chosen[order[places]] = order
+    sizes = np.diff(units)[chosen]
+    step, micro_batch = (np.repeat(c, sizes) for c in (steps, schedule.micro_batch[units[:-1]]))
+    moved = select_packs(schedule, ranges(units[chosen], sizes))
+    rank = (bounds_of(moved.cp_size)[:-1] % config.ranks).astype(schedule.rank.dtype)
+    return replace(moved, step=step, micro_batch=micro_batch, rank=rank)

@@ -1,0 +1,196 @@
+"""Cut a blend's draws into stretches of whole steps, and plan each as a corpus of its own.
+
+The planner shuffles only within a stretch. So short stretches keep a source's passes apart, and
+long ones give it more packs to balance waves with.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.errors import ConfigError, RowError
+from packprep.planner.blend.draws import Draws
+from packprep.planner.blend.recipe import Recipe
+from packprep.randomness import seed_of_epoch
+from packprep.schedule import Schedule, chain_schedules, select_packs, step_bounds
+
+Planner = Callable[[np.ndarray, PlanConfig], Schedule]
+
+MOST_PIECES = 2**22
+MOST_PACKS = 2**18
+FEWEST_STEPS = 16
+FEWEST_PACKS = 256
+_MOST_STRETCHES = 128  # that are made for the sake of passes: each has a fixed cost
+_TRIES = 12
+
+
+@dataclass(frozen=True)
+class Stretch:
+    schedule: Schedule  # its sample ids count the draws
+    ids: np.ndarray  # of each draw, in the corpus
+    groups: np.ndarray  # of each draw
+    config: PlanConfig  # the blend's, with a seed of its own
+
+
+def plan_stretches(
+    draws: Draws, recipe: Recipe, config: PlanConfig, plan: Planner
+) -> Iterator[Stretch]:
+    plain = replace(config, weights=None, blend_by="tokens", total_tokens=None, total_steps=None)
+    chooses_steps = bool(config.waves) and config.scheduler == "balanced"
+    if not chooses_steps:  # the draws are in a good order already
+        plain = replace(plain, no_shuffle=True)
+    size = _stretch_steps(recipe, int(draws.kept.max()), config)
+    steps_left, step_tokens = config.total_steps or math.inf, recipe.step_tokens
+    for number in count():
+        # The last stretch takes what is left, so that it is no sliver.
+        last = steps_left <= 1.5 * size
+        steps = int(steps_left) if last else size
+        own = replace(plain, seed=seed_of_epoch(config.seed, number))
+        cut = _Cut(draws, own, plan, steps, last)
+        ids, schedule = cut.fitted(step_tokens) if chooses_steps else cut.counted()
+        if last:
+            schedule = _spread_over(steps, schedule, own, plan)
+        yield Stretch(schedule, ids, draws.take(len(ids)), replace(config, seed=own.seed))
+        steps_left -= schedule.steps
+        if not steps_left or not len(draws.peek(0)):
+            return
+
+
+def _stretch_steps(recipe: Recipe, longest: int, config: PlanConfig) -> int:
+    step = recipe.step_tokens
+    packs = step / config.seq_len if config.global_batch_size else config.packs_per_step
+    most = min(MOST_PIECES * recipe.tokens_per_piece / step, MOST_PACKS / packs)
+    if not config.limits_drift:
+        return math.ceil(max(most, config.window_steps * config.no_shuffle))
+    # The mix of a stretch is itself off by 1 / sqrt(steps) of a shuffled step's error.
+    fewest = FEWEST_STEPS / max(min(config.max_drift, 1), 0.1) ** 2
+    run = recipe.run_tokens
+    wanted = recipe.shortest_pass / 4 if 1.001 * recipe.shortest_pass < run else math.inf
+    wanted = max(wanted, run / _MOST_STRETCHES, 16 * longest) / step
+    return math.ceil(max(min(max(wanted, fewest, FEWEST_PACKS / packs), most), FEWEST_STEPS))
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Where a stretch of about `steps` steps ends. If `strict`, it must have no more."""
+
+    draws: Draws
+    config: PlanConfig
+    planner: Planner
+    steps: int
+    strict: bool
+
+    def counted(self) -> tuple[np.ndarray, Schedule]:
+        """Steps that take a fixed number of samples, or of pieces."""
+        per_step = self.config.global_batch_size or self.config.packs_per_step
+        wanted = self.steps * per_step
+        ids = self.draws.peek(math.inf, wanted)
+        ends = np.arange(1, len(ids) + 1)
+        if not self.config.global_batch_size:
+            ends = np.cumsum(-(-self.draws.kept[ids] // self.config.longest_piece))
+        taken = int(np.searchsorted(ends, wanted, side="right"))
+        if not self.strict and taken < len(ids):  # a sample's pieces stay in one stretch
+            whole = np.flatnonzero(ends[:taken] % per_step == 0)
+            taken = int(whole[-1]) + 1 if len(whole) else max(taken, 1)
+        if not taken:
+            raise self._too_long(ids[0])
+        return ids[:taken], self._plan(ids[:taken], self.config)
+
+    def fitted(self, step_tokens: float) -> tuple[np.ndarray, Schedule]:
+        """Token-budget steps, with as many draws as keep the last of them full."""
+        config, tokens = self.config, self.steps * step_tokens
+        reach = 1.5 * tokens
+        ids = self.draws.peek(reach)
+        ends = np.cumsum(self.draws.kept[ids])
+        if not self.strict and ends[-1] <= reach:
+            return ids, self._plan(ids, config)
+        packs_alike = not (config.dynamic_cp or config.no_shuffle)
+        if packs_alike:  # one pack a step counts the packs, with no search for waves
+            quick = replace(config, dp=1, micro_batches=1, max_drift=math.inf, **_NO_PIPELINE)
+            packs = self.steps * config.packs_per_step
+            taken, _ = self._search(ids, ends, tokens, quick, packs - packs // 2048, packs)
+            tokens = ends[max(taken, 1) - 1]
+        loose = not (self.strict or packs_alike)
+        least, most = self.steps * self.strict, self.steps + loose * (self.steps // 4)
+        taken, schedule = self._search(ids, ends, tokens, config, least, most)
+        if schedule is not None:
+            return ids[:taken], schedule
+        if self.strict:
+            raise self._too_long(ids[0])
+        return ids[:1], self._plan(ids[:1], config)
+
+    def _search(
+        self,
+        ids: np.ndarray,
+        ends: np.ndarray,
+        tokens: float,
+        config: PlanConfig,
+        least: int,
+        most: int,
+    ) -> tuple[int, Schedule | None]:
+        """Find a number of draws that make `least` to `most` steps, or else the best with fewer."""
+        low, high, best = 0, len(ids) + 1, None  # the first fits, and the second does not
+        for attempt in count():
+            if high - low == 1 or (attempt >= _TRIES and best):
+                break
+            taken = int(np.searchsorted(ends, tokens, side="right"))
+            taken = min(max(taken, low + 1), high - 1)
+            if low and high <= len(ids) and attempt > 3:
+                taken = (low + high) // 2
+            schedule = self._plan(ids[:taken], config)
+            if schedule.steps > most:
+                # The last step may be needed for a single pack, so give up only a little at first.
+                high, needed = taken, schedule.steps - 1 + min(4**attempt / 32, 1)
+                tokens = ends[taken - 1] * most / needed * (1 - 2**attempt / 8192)
+                continue
+            low, best = taken, schedule
+            if schedule.steps >= least:
+                break
+            tokens = ends[taken - 1] * most / schedule.steps
+        return low, best
+
+    def _plan(self, ids: np.ndarray, config: PlanConfig) -> Schedule:
+        try:
+            return self.planner(self.draws.kept[ids], config)
+        except RowError as error:
+            raise RowError(ids[error.row], error.problem) from None
+
+    def _too_long(self, sample: int) -> RowError:
+        return RowError(
+            sample,
+            f"its {self.draws.kept[sample]:,} tokens need more steps than --total-steps leaves. "
+            "Raise that, or pass --overlong truncate or drop.",
+        )
+
+
+_NO_PIPELINE: dict = {"pp": 1, "vpp": 1, "micro_batch_group": None, "sync": None}
+
+
+def _spread_over(steps: int, schedule: Schedule, config: PlanConfig, plan: Planner) -> Schedule:
+    """Halve the fullest steps until there are enough: the next sample was too long to be drawn."""
+    if schedule.steps == steps:
+        return schedule
+    bounds = step_bounds(schedule)
+    parts = [select_packs(schedule, np.arange(*bounds[i : i + 2])) for i in range(schedule.steps)]
+    parts = [replace(part, step=np.zeros_like(part.step)) for part in parts]
+    while len(parts) < steps:
+        at = max(
+            range(len(parts)), key=lambda i: (len(parts[i].lengths) > 1, parts[i].lengths.sum())
+        )
+        whole, halves = parts[at], []
+        for half in np.array_split(np.argsort(whole.sample_ids, kind="stable"), 2):
+            own = plan(whole.lengths[half], config) if len(half) else None
+            if own is None or own.steps > 1:
+                raise ConfigError(
+                    "The samples are too long to fill exactly --total-steps steps. Raise it, use "
+                    "--total-tokens, or pass --overlong truncate or drop."
+                )
+            pieces = half[own.sample_ids]
+            ids, offsets = whole.sample_ids[pieces], whole.sample_offsets[pieces]
+            halves.append(replace(own, sample_ids=ids, sample_offsets=offsets))
+        parts[at : at + 1] = halves
+    return chain_schedules(parts)
