@@ -30,6 +30,7 @@ TODAY = datetime(2024, 7, 26)  # for templates that write the date: a plan must 
 MAX_BYTES = 2**24
 MAX_SHAPES = 2**14
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _WORD = re.compile(MARK + r"\d+[a-z]")
 _REMEDY = "Pass a --chat-template that can write it, or change the row."
 
@@ -70,7 +71,7 @@ class ChatTemplate:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self._jinja = partial(render_jinja_template, chat_template=source)
+        self._jinja = partial(render_jinja_template, chat_template=_dated(source, name))
         try:
             self._jinja([])
         except TemplateSyntaxError as error:
@@ -78,7 +79,7 @@ class ChatTemplate:
                 f"{name}: line {error.lineno} of the chat template is not valid Jinja "
                 f"({error.message}). Correct it."
             ) from None
-        self._variables = {**tokenizer.loaded.special_tokens_map, "strftime_now": TODAY.strftime}
+        self._variables = dict(tokenizer.loaded.special_tokens_map)
         self._specials = tokenizer.specials
         self._marks_turns = bool(_GENERATION.search(source))
         self._finder = lru_cache(256)(self._make_finder)
@@ -192,6 +193,16 @@ class ChatTemplate:
                 "inference, so that is not trained on. To keep it, make each turn the last of a "
                 "row, or pass another --chat-template."
             )
+
+
+def _dated(source: str, name: str) -> str:
+    source = _NOW.sub(lambda call: call[1] + TODAY.strftime(call[2]) + call[1], source)
+    if re.search(r"strftime_now\s*\(", source):
+        raise ConfigError(
+            f"{name}: the chat template asks for the time, so no two plans would agree. Pass a "
+            "--chat-template that has a fixed date in place of strftime_now."
+        )
+    return source
 
 
 def _has_thought(message: Message) -> bool:

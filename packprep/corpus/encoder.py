@@ -74,6 +74,11 @@ class Encoder:
         content = json.dumps([self._tokenizer.fingerprint(), self._sources], sort_keys=True)
         return xxhash.xxh3_128_hexdigest(content.encode())
 
+    @property
+    def vocabulary(self) -> str:
+        """A hash of the table from ids to tokens alone."""
+        return self._tokenizer.vocabulary
+
     def columns(self, names: Sequence[str], place: str) -> list[str]:
         """Those of a file's columns that `encode` needs."""
         try:

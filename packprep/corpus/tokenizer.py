@@ -5,6 +5,7 @@ import json
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import xxhash
@@ -45,13 +46,17 @@ class Tokenizer:
         self.specials = {token.content for token in added if token.special}
         self._backend = _plain_backend(loaded)
 
+    @cached_property
+    def vocabulary(self) -> str:
+        table = sorted((number, ascii(token)) for token, number in self.loaded.get_vocab().items())
+        return xxhash.xxh3_128_hexdigest(json.dumps(table).encode())
+
     def fingerprint(self) -> str:
         if self._backend:
             content = self._backend.to_str()
         else:
             code = inspect.getsource(inspect.getmodule(self.loaded) or type(self.loaded))
-            vocabulary = sorted(map(repr, self.loaded.get_vocab().items()))
-            content = json.dumps([code, vocabulary, self.encode([_PROBE], False)[0].ids])
+            content = json.dumps([code, self.vocabulary, self.encode([_PROBE], False)[0].ids])
         frame = [self.opening, self.closing, self.loaded.split_special_tokens]
         frame.append(self.loaded.special_tokens_map)
         return xxhash.xxh3_128_hexdigest((content + json.dumps(frame, sort_keys=True)).encode())

@@ -140,7 +140,11 @@ class TurnFinder:
         turn, after = (call_turn(_TURN), _result(_NAME)) if calls else (_stub({}, _TURN), _USER)
         texts = self._renderings([[_USER, turn], [_USER, turn, after]])
         tails = [text.rpartition(_TURN)[2].partition(_OTHER)[0] for text in texts]
-        closing = _common(tails).rpartition(_NAME)[2]
+        closing = _common(tails)
+        if all(tail[len(closing) : len(closing) + 1].isalpha() for tail in tails):
+            # Roles follow, so it always prompts for another turn, which the last tag opens.
+            closing = "".join(_ATOM.findall(closing)[:-1])
+        closing = closing.rpartition(_NAME)[2]
         return closing.rstrip() or closing
 
     def _renderings(self, chats: Iterable[list[Message]]) -> list[str]:
