@@ -7,8 +7,7 @@ import numpy as np
 import oracle
 import pytest
 
-from packprep import ConfigError, CorpusError, PlanConfig
-from packprep.errors import RowError
+from packprep import PlanConfig
 from packprep.planner.blend import plan_blend, stretches
 from packprep.schedule import join_schedules
 
