@@ -43,7 +43,7 @@ def refused(cli):
         ('{"input_ids": [2147483648]}', "the token id 2147483648"),
         ('{"input_ids": [' + "9" * 400 + "]}", "far too large"),
         ('{"input_ids": [1, 2], "seq_lengths": [1, 1]}', "it has seq_lengths"),
-        ('{"input_ids": [1], "labels": [1]}', "it has labels, and the file's first row does not"),
+        ('{"input_ids": [1], "labels": [1]}', "it has labels, and line 1 does not"),
         (
             f'{{"input_ids": {[1] * 33}}}',
             "33 tokens do not fit --seq-len 32 (1 sample is too long)",

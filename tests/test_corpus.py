@@ -160,7 +160,7 @@ def test_untidy_json_lines(change, monkeypatch):
 
 
 def test_tidy_json_tokens_never_become_python_objects(monkeypatch):
-    monkeypatch.delattr(jsonl, "_parse_slowly")
+    monkeypatch.delattr(jsonl, "token_rows")
     row = {"input_ids": [1, 2], "loss_mask": [0.0, 1.0], "attention_mask": [True, False]}
     rows = [{**row, "meta": other} for other in (1, "one", {"a": [1]})]
     assert planned(write_jsonl("data.jsonl", rows)) == {0: [1], 1: [1], 2: [1]}

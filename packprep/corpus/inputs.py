@@ -1,36 +1,41 @@
 """The files of a corpus, and the samples in each."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from packprep.corpus import dataset
-from packprep.corpus.jsonl import read_jsonl
+from packprep.corpus import dataset, delimited, jsonl, plain
+from packprep.corpus.hub import hub_files
 from packprep.corpus.lengths import line_of_sample, read_npy, read_text
 from packprep.corpus.parquet import read_parquet
-from packprep.corpus.text import line_of_row
+from packprep.corpus.records import TextRows
+from packprep.corpus.tables import read_arrow
+from packprep.corpus.text import OR_SKIP
 from packprep.errors import ConfigError, CorpusError, PackprepError, RowError
+from packprep.ragged import bounds_of
 from packprep.scan_config import ScanConfig
 from packprep.schedule import check_range
-from packprep.store.arrow_files import read_arrow
 from packprep.store.discovery import find_files, listed_paths, parts_of
 from packprep.store.files import locate
 from packprep.store.megatron import read_megatron
-from packprep.store.samples import RawRows, Samples, clean
-from packprep.store.streams import hash_files, stamp_of
+from packprep.store.samples import IF_LENGTHS, RawRows, Samples, clean_or_skip
+from packprep.store.streams import hash_files, stamp_of, unreadable
 
-READERS: dict[str, Callable[[Any, ScanConfig], Iterator[RawRows]]] = {
-    "jsonl": read_jsonl,
+READERS: dict[str, Callable[[Any, ScanConfig], Iterator[RawRows | TextRows]]] = {
+    "jsonl": jsonl.read_jsonl,
+    "csv": delimited.read_csv,
+    "plain": plain.read_plain,
     "parquet": read_parquet,
     "arrow": read_arrow,
     "megatron": read_megatron,
     "dataset": dataset.read_dataset,
 }
 LENGTH_READERS = {"npy": read_npy, "text": read_text}
-LINE_FINDERS = {"jsonl": line_of_row, "text": line_of_sample}
+ROW_LINES = {"jsonl": jsonl.row_lines, "csv": delimited.row_lines, "plain": plain.row_lines}
 
 
 @dataclass(frozen=True)
@@ -60,24 +65,34 @@ class Input:
 
 def place_of(path: str, format: str, row: int) -> str:
     """Where a user finds a row: by its line, in a file that has lines and is still there."""
-    if find_line := LINE_FINDERS.get(format):
-        with suppress(OSError, PackprepError):
-            return f"{path}, line {find_line(locate(path), row)}"
-    return f"{path}, {'document' if format == 'megatron' else 'row'} {row} (counted from 0)"
+    line = None
+    with suppress(OSError, PackprepError):
+        if format == "text":
+            line = line_of_sample(locate(path), row)
+        elif format in ROW_LINES:
+            line = next(islice(ROW_LINES[format](locate(path)), row, None), None)
+    return f"{path}, {_place(format, row, line)}"
 
 
 def find_inputs(corpus: Any, settings: ScanConfig, lengths: bool) -> tuple[list[Input], list[str]]:
     """The inputs in the order that numbers samples, and the name of each of the corpus's paths."""
     if not dataset.is_dataset(corpus):
         paths = listed_paths(corpus)
-        inputs = [Input(*file) for file in find_files(paths, lengths)]
-        names = list(map(str, paths))
+        files = find_files(paths, lengths, bool(settings.tokenizer), hub_files)
+        inputs, names = [Input(*file) for file in files], list(map(str, paths))
     elif lengths:
         raise ConfigError("--lengths reads files. For lengths in memory, call make_schedule.")
     else:
         inputs, names = [Input(corpus, "dataset")], [dataset.NAME]
     if settings.column and all(given.format == "megatron" for given in inputs):
         raise ConfigError("A Megatron .bin file has no columns. Leave --column out.")
+    for given in inputs:
+        if given.format == "megatron" and settings.keep_columns:
+            raise ConfigError(
+                f"{given.name}: a Megatron pair has no columns. Leave --keep-column out."
+            )
+        if given.format == "plain" and not settings.tokenizer:
+            raise CorpusError(f"{given.name}: plain text needs --tokenizer. Add it.{IF_LENGTHS}")
     return inputs, names
 
 
@@ -91,19 +106,46 @@ def read_lengths(given: Input) -> np.ndarray:
 
 
 def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
-    """One sample for each row, in order, in batches of bounded size."""
-    try:
-        yield from _cleaned(READERS[given.format](given.origin, settings), settings.append_eos)
-    except RowError as error:
-        raise given.fault(error.row, error.problem) from None
+    """One sample for each row, in order, in batches of bounded size.
 
-
-def _cleaned(batches: Iterable[RawRows], append_eos: int | None) -> Iterator[Samples]:
+    `skipped` numbers rows within the file. Its messages give the line, and not the file's name.
+    """
     first = 0
-    for raw in batches:
-        try:
-            samples = clean(raw, append_eos)
-        except RowError as error:
-            raise RowError(first + error.row, error.problem) from None
-        first += len(raw.bounds) - 1
-        yield samples
+    for rows in _batches(given, settings):
+        if isinstance(rows, TextRows):
+            samples = _tokenized(rows, settings)
+        else:
+            samples = clean_or_skip(rows, settings.append_eos)
+        skipped = []
+        for row, problem in samples.skipped:
+            place = _place(given.format, first + row, rows.lines[row] if rows.lines else None)
+            if settings.on_error != "skip":
+                raise CorpusError(f"{given.name}, {place}: {problem}{OR_SKIP}")
+            skipped.append((first + row, f"{place}: {problem}"))
+        first += len(samples.bounds) - 1
+        yield replace(samples, skipped=tuple(skipped)) if skipped else samples
+
+
+def _batches(given: Input, settings: ScanConfig) -> Iterator[RawRows | TextRows]:
+    try:
+        yield from READERS[given.format](given.origin, settings)
+    except OSError as error:
+        raise unreadable(given.name, error) from None
+
+
+def _tokenized(batch: TextRows, settings: ScanConfig) -> Samples:
+    from packprep.corpus.encoder import load_encoder
+
+    samples, errors = load_encoder(settings).encode(batch.rows)
+    if not errors and not batch.faults:
+        return samples
+    lengths = np.zeros(len(batch.rows) + len(batch.faults), np.int64)
+    places = np.delete(np.arange(len(lengths)), list(batch.faults))
+    lengths[places] = np.diff(samples.bounds)
+    faults = batch.faults | {int(places[error.row]): error.problem for error in errors}
+    return replace(samples, bounds=bounds_of(lengths), skipped=tuple(sorted(faults.items())))
+
+
+def _place(format: str, row: int, line: int | None) -> str:
+    unit = "document" if format == "megatron" else "row"
+    return f"line {line}" if line else f"{unit} {row} (counted from 0)"

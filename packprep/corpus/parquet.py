@@ -6,27 +6,40 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet
 
+from packprep.corpus.records import TextRows
+from packprep.corpus.tables import choose, read_tables
 from packprep.errors import CorpusError
 from packprep.scan_config import ScanConfig
-from packprep.store.arrow_files import by_role, raw_rows, select_columns
+from packprep.store.arrow_files import by_role
 from packprep.store.samples import RawRows
+from packprep.store.streams import open_seekable
 
-_ROWS = 512  # at a time: few enough for long documents
-
-
-def read_parquet(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
-    return raw_rows(_batches(path, settings))
+_ROWS, _BYTES = 1024, 2**24  # at a time, at most
 
 
-def _batches(path: Path, settings: ScanConfig) -> Iterator[pa.RecordBatch]:
+def read_parquet(path: Path, settings: ScanConfig) -> Iterator[RawRows | TextRows]:
+    with open_seekable(path) as file:
+        yield from read_tables(_batches(file, path, settings))
+
+
+def _batches(source: pa.NativeFile, path: Path, settings: ScanConfig) -> Iterator[pa.RecordBatch]:
     try:
-        with pyarrow.parquet.ParquetFile(
-            path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            names = select_columns(file.schema_arrow, settings, str(path))
-            for batch in file.iter_batches(_ROWS, columns=list(names.values()), use_threads=False):
+        file = pyarrow.parquet.ParquetFile(
+            source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
+        names = choose(file.schema_arrow, settings, str(path))
+        columns = list(dict.fromkeys(names.values()))
+        for group in range(file.num_row_groups):
+            rows = _rows_at_a_time(file.metadata.row_group(group))
+            for batch in file.iter_batches(rows, [group], columns, use_threads=False):
                 yield by_role(batch, names)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise CorpusError(
             f"{path}: not a readable Parquet file ({error}). Copy or write it again."
         ) from None
+
+
+def _rows_at_a_time(group: pyarrow.parquet.RowGroupMetaData) -> int:
+    values = sum(group.column(number).num_values for number in range(group.num_columns))
+    size = max(group.total_byte_size, 8 * values, 1)
+    return min(max(_BYTES * group.num_rows // size, 1), _ROWS)

@@ -1,41 +1,59 @@
 """Corpora in Arrow's memory layout: IPC files and streams, and the batches of any other format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from packprep.errors import CorpusError, RowError
-from packprep.ragged import bounds_of, row_of, runs
+from packprep.errors import CorpusError
+from packprep.ragged import bounds_of, runs
 from packprep.scan_config import ScanConfig
 from packprep.store.files import map_file
 from packprep.store.mapped import MappedColumn, MappedFile, as_values
-from packprep.store.samples import TOKENS, RawRows, choose_columns
+from packprep.store.samples import (
+    KEPT,
+    TOKENS,
+    RawRows,
+    choose_columns,
+    emptied,
+    folded,
+    missing,
+    rows_with,
+    unequal,
+)
+from packprep.store.streams import is_compressed
 
 SCAN_TOKENS = 2**21  # at a time
 
-_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-
-
-def read_arrow(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
-    return raw_rows(_batches(map_file(path), path, settings))
 
 
 def map_arrow(path: Path, settings: ScanConfig) -> MappedFile | None:
     """Find where each row lies in the file. None if that is nowhere, as when it is compressed."""
+    if is_compressed(path):
+        return None
+
+    def choose(schema: pa.Schema) -> dict[str, str]:
+        return {} if _may_be_text(schema, settings) else select_columns(schema, settings, str(path))
+
     file = map_file(path)
     starts: dict[str, list[np.ndarray]] = {}
     kinds, lengths = {}, [np.empty(0, np.int64)]
-    for batch in _batches(file, path, settings):
+    for batch in read_batches(pa.BufferReader(file), path, choose):
+        if not batch.num_columns:
+            return None
         for role, rows in zip(batch.schema.names, batch.columns, strict=True):
             if (found := _starts_in(file, rows)) is None:
                 return None
             starts.setdefault(role, []).append(found)
             kinds[role] = rows.type.value_type
         lengths.append(_row_lengths(batch[TOKENS]))
-        if any((_row_lengths(rows) != lengths[-1]).any() for rows in batch.columns):
+        # A row that the scan skipped is never read.
+        if settings.on_error != "skip" and any(
+            (_row_lengths(rows) != lengths[-1]).any() for rows in batch.columns[1:]
+        ):
             return None
     columns = {
         role: MappedColumn(as_values(file, kinds[role]), np.concatenate(parts))
@@ -44,86 +62,106 @@ def map_arrow(path: Path, settings: ScanConfig) -> MappedFile | None:
     return MappedFile(path, columns, np.concatenate(lengths), settings.append_eos)
 
 
-def select_columns(schema: pa.Schema, settings: ScanConfig, place: str) -> dict[str, str]:
-    """`choose_columns`, for a file whose columns have types."""
-    names = choose_columns(schema.names, settings, place)
-    for role, name in names.items():
-        kind = schema.field(name).type
-        is_list = isinstance(kind, _LISTS)
-        if not is_list or not (_is_number(kind.value_type) or pa.types.is_null(kind.value_type)):
-            remedy = "Name the token ids with --column" if role == TOKENS else "Remove or rename it"
-            raise CorpusError(
-                f"{place}: column {name!r} holds {kind}, not a list with one number per token. "
-                f"{remedy}."
-            )
-    return names
-
-
-def by_role(batch: pa.RecordBatch, names: dict[str, str]) -> pa.RecordBatch:
-    return pa.record_batch([batch[name] for name in names.values()], names=list(names))
-
-
-def raw_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[RawRows]:
-    """Flatten batches whose columns are named by role. An error's row counts from the first."""
-    first = 0
-    for batch in batches:
-        lengths = _row_lengths(batch[TOKENS])
-        _check_rows(batch, lengths, first)
-        bounds = bounds_of(lengths)
-        for start, stop in runs(bounds, SCAN_TOKENS):
-            own, columns = bounds[start : stop + 1] - bounds[start], {}
-            for role in batch.schema.names:
-                flat = batch[role].slice(start, stop - start).flatten()
-                if flat.null_count:
-                    at = flat.is_null().to_numpy(zero_copy_only=False).argmax()
-                    problem = f"{role} has a null among its values. Correct or remove the row."
-                    raise RowError(first + start + row_of(own, at), problem)
-                columns[role] = flat.to_numpy(zero_copy_only=False) if len(flat) else own[:0]
-            yield RawRows(columns, own)
-        first += len(batch)
-
-
-def _check_rows(batch: pa.RecordBatch, wanted: np.ndarray, first: int) -> None:
-    for role, rows in zip(batch.schema.names, batch.columns, strict=True):
-        if rows.null_count:
-            raise RowError(
-                first + rows.is_null().to_numpy(zero_copy_only=False).argmax(),
-                f"{role} is missing or null. Give every row of the file one, or remove the row.",
-            )
-        lengths = _row_lengths(rows)
-        if (lengths != wanted).any():
-            row = (lengths != wanted).argmax()
-            raise RowError(
-                first + row,
-                f"{role} has {lengths[row]:,} values for {wanted[row]:,} tokens. "
-                "Give it one value per token.",
-            )
-
-
-def _batches(file: pa.Buffer, path: Path, settings: ScanConfig) -> Iterator[pa.RecordBatch]:
-    source = pa.BufferReader(file)
-    is_stream = file[:6].to_pybytes() != b"ARROW1"
+def read_batches(
+    source: pa.NativeFile, path: Path, choose: Callable[[pa.Schema], dict[str, str]]
+) -> Iterator[pa.RecordBatch]:
+    """The chosen columns of an IPC file or stream, named by role."""
     try:
+        size, is_stream = source.size(), source.read(6) != b"ARROW1"
+        source.seek(0)
         if is_stream:
             batches = reader = pa.ipc.open_stream(source)
         else:
             reader = pa.ipc.open_file(source)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        names = select_columns(reader.schema, settings, str(path))
+        names = choose(reader.schema)
         for batch in batches:
             chosen = by_role(batch, names)
             chosen.validate(full=True)
             yield chosen
+        # Arrow silently reads a stream that is cut between two batches, or the first of two.
+        if is_stream and (source.tell() < size or source.read_at(8, size - 8) != _END_OF_STREAM):
+            raise CorpusError(
+                f"{path}: the Arrow stream does not end where the file does, so rows would be "
+                "missed. Copy it again, or write it again and close the writer."
+            )
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise CorpusError(
             f"{path}: not a readable Arrow file ({error}). Copy or write it again."
         ) from None
-    # Arrow reads a stream that is cut between two batches, or the first of two, without a word.
-    if is_stream and (source.tell() < file.size or file[-8:].to_pybytes() != _END_OF_STREAM):
-        raise CorpusError(
-            f"{path}: the Arrow stream does not end where the file does, so rows would be missed. "
-            "Copy it again, or write it again and close the writer."
-        )
+
+
+def select_columns(schema: pa.Schema, settings: ScanConfig, place: str) -> dict[str, str]:
+    """`choose_columns`, for a file whose columns have types."""
+    names = choose_columns(schema.names, settings, place)
+    for role, name in names.items():
+        if not holds_numbers(kind := schema.field(name).type):
+            remedy = "Name the token ids with --column, or pass --tokenizer for text or chat"
+            raise CorpusError(
+                f"{place}: column {name!r} holds {kind}, not a list with one number per token. "
+                f"{remedy if role == TOKENS else 'Remove or rename it'}."
+            )
+    return names
+
+
+def holds_numbers(kind: pa.DataType) -> bool:
+    """Whether each row of such a column is a list of numbers."""
+    kind = getattr(kind, "storage_type", kind)
+    if not isinstance(kind, LISTS):
+        return False
+    item = kind.value_type
+    item = item.value_type if pa.types.is_dictionary(item) else item
+    return _is_number(item) or pa.types.is_null(item)
+
+
+def by_role(batch: pa.RecordBatch, names: dict[str, str]) -> pa.RecordBatch:
+    columns = [batch[name] for name in names.values()]
+    columns = [getattr(own, "storage", own) if holds_numbers(own.type) else own for own in columns]
+    return pa.record_batch(columns, names=list(names))
+
+
+def raw_rows(batch: pa.RecordBatch) -> Iterator[RawRows]:
+    """Flatten a batch whose columns are named by role, in runs of bounded size."""
+    for start, stop in runs(bounds_of(_row_lengths(batch[TOKENS])), SCAN_TOKENS):
+        yield flatten(batch.slice(start, stop - start))
+
+
+def flatten(batch: pa.RecordBatch) -> RawRows:
+    """The values are not copied, unless a row is bad."""
+    sizes = {role: _row_lengths(batch[role]) for role in batch.schema.names}
+    wanted, columns = sizes[TOKENS], {}
+    faults: dict[int, str] = {}
+    for role, own in sizes.items():
+        rows = batch[role]
+        if rows.null_count:
+            for row in np.flatnonzero(_nulls(rows)).tolist():
+                faults.setdefault(row, missing(role))
+        for row in np.flatnonzero(own != wanted).tolist():
+            faults.setdefault(row, unequal(role, own[row], wanted[row]))
+        flat = rows.flatten()
+        if pa.types.is_dictionary(flat.type):
+            flat = flat.dictionary_decode()
+        if flat.null_count:
+            problem = f"{role.removeprefix(KEPT)} has a null among its values. Correct the row."
+            faults = dict.fromkeys(rows_with(_nulls(flat), bounds_of(own))[0], problem) | faults
+            flat = flat.cast(pa.float64(), safe=False).fill_null(0)
+        columns[role] = flat.to_numpy(zero_copy_only=False) if len(flat) else own[:0]
+    if faults:
+        columns = {role: emptied(flat, sizes[role], faults) for role, flat in columns.items()}
+        wanted[list(faults)] = 0
+    return RawRows(columns, bounds_of(wanted), faults)
+
+
+def _may_be_text(schema: pa.Schema, settings: ScanConfig) -> bool:
+    """Whether the tokens may come from --tokenizer, and so not be the file's own."""
+    if not settings.tokenizer:
+        return False
+    named = [field for field in schema if folded(field.name) == folded(settings.column or "")]
+    return not all(holds_numbers(own.type) or _is_number(own.type) for own in named or schema)
+
+
+def _nulls(values: pa.Array) -> np.ndarray:
+    return values.is_null().to_numpy(zero_copy_only=False)
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -131,7 +169,8 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _row_lengths(rows: pa.Array) -> np.ndarray:
-    return rows.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    lengths = rows.value_lengths()
+    return (lengths.fill_null(0) if rows.null_count else lengths).to_numpy().astype(np.int64)
 
 
 def _starts_in(file: pa.Buffer, rows: pa.Array) -> np.ndarray | None:

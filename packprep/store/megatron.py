@@ -16,8 +16,9 @@ from packprep.ragged import bounds_of, runs
 from packprep.scan_config import ScanConfig
 from packprep.store.arrow_files import SCAN_TOKENS
 from packprep.store.files import map_file
-from packprep.store.mapped import MappedColumn, MappedFile, as_values
-from packprep.store.samples import TOKENS, RawRows
+from packprep.store.mapped import MappedColumn, MappedFile, as_values, corpus_changed
+from packprep.store.samples import MAX_TOKENS, TOKENS, RawRows, too_long
+from packprep.store.streams import open_bytes
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, document bounds
 _MAGIC = b"MMIDIDX\0\0"
@@ -34,34 +35,49 @@ _TOKEN_TYPES = {
 
 
 def read_megatron(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
-    file = map_megatron(path, settings)
-    bounds, tokens = bounds_of(file.lengths), file.columns[TOKENS].values.to_numpy()
-    for start, stop in runs(bounds, SCAN_TOKENS):
-        own = bounds[start : stop + 1]
-        yield RawRows({TOKENS: tokens[own[0] : own[-1]]}, own - own[0])
+    kind, bounds = _read_index(path)
+    data, dtype = path.with_suffix(".bin"), pa.array([], kind).to_numpy().dtype
+    with open_bytes(data) as file:
+        _check_size(path, file.size(), int(bounds[-1]) * kind.byte_width)
+        for start, stop in runs(bounds, SCAN_TOKENS):
+            own = bounds[start : stop + 1] - bounds[start]
+            if own[-1] > MAX_TOKENS:  # such a document stands alone in its run
+                yield RawRows({TOKENS: np.empty(0, dtype)}, own * 0, {0: too_long(own[-1])})
+                continue
+            file.seek(int(bounds[start]) * dtype.itemsize)
+            tokens = np.frombuffer(file.read_buffer(int(own[-1]) * dtype.itemsize), dtype)
+            if len(tokens) != own[-1]:
+                raise corpus_changed(data)
+            yield RawRows({TOKENS: tokens}, own)
 
 
 def map_megatron(path: Path, settings: ScanConfig) -> MappedFile:
     kind, bounds = _read_index(path)
-    data = path.with_suffix(".bin")
-    file, wanted = map_file(data), int(bounds[-1]) * kind.byte_width
-    if file.size != wanted:
-        raise CorpusError(
-            f"{data}: it has {file.size:,} bytes, but {path.name} describes {wanted:,}. It is cut "
-            "off, or belongs to another index. Copy or write the pair again."
-        )
+    file = map_file(path.with_suffix(".bin"))
+    _check_size(path, file.size, int(bounds[-1]) * kind.byte_width)
     columns = {TOKENS: MappedColumn(as_values(file, kind), bounds[:-1])}
     return MappedFile(path, columns, np.diff(bounds), settings.append_eos)
 
 
+def _check_size(path: Path, size: int, wanted: int) -> None:
+    if size != wanted:
+        raise CorpusError(
+            f"{path.with_suffix('.bin')}: it has {size:,} bytes, but {path.name} describes "
+            f"{wanted:,}. It is cut off, or belongs to another index. Copy or write the pair again."
+        )
+
+
 def _read_index(path: Path) -> tuple[pa.DataType, np.ndarray]:
+    return parse_index(map_file(path), path)
+
+
+def parse_index(index: pa.Buffer, path: object) -> tuple[pa.DataType, np.ndarray]:
     """The tokens' type, and the documents' bounds among the tokens."""
 
     def require(holds: object, problem: str) -> None:
         if not holds:
             raise CorpusError(f"{path}: {problem}. Copy or write the .bin and .idx pair again.")
 
-    index = map_file(path)
     require(index.size >= _HEADER.size, "the index is cut off inside its header")
     magic, version, code, sequences, documents = _HEADER.unpack_from(index)
     require(magic == _MAGIC, "not a Megatron index, as it does not begin with MMIDIDX")

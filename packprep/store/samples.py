@@ -1,12 +1,13 @@
 """The rules that turn a corpus's columns into tokens and targets. Scan and replay share them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
 from packprep.errors import CorpusError, RowError
-from packprep.ragged import bounds_of, row_of, row_sums
+from packprep.ragged import bounds_of, row_sums
 from packprep.scan_config import INT32_MAX, ScanConfig
 
 IGNORE = -100
@@ -15,6 +16,8 @@ MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 OPTIONAL = ("labels", *MASKS, "attention_mask", "position_ids")
 PACKED = ("seq_lengths", "seq_start_id", "cu_seqlens")
 KEPT = "kept:"  # and its name: the role of a column from --keep-column
+MAX_TOKENS = 2**30  # of a sample
+IF_LENGTHS = " If it holds only lengths, pass --lengths."
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class RawRows:
 
     columns: dict[str, np.ndarray]
     bounds: np.ndarray
+    faults: dict[int, str] = field(default_factory=dict)  # of rows that were left empty
+    lines: Sequence[int] = ()  # where each row starts, in a file that has lines
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,23 @@ class Samples:
         return counts
 
 
+class _BadRows(Exception):
+    """Every row that fails one check, so that skipping takes a pass for a check, not for a row."""
+
+    def __init__(self, faults: dict[int, str]) -> None:
+        self.faults = faults
+
+
+def folded(name: str) -> str:
+    return name.strip().lower()
+
+
 def choose_columns(names: Sequence[str], settings: ScanConfig, place: str) -> dict[str, str]:
     """The file's name for the tokens, for each of `OPTIONAL` that it has, and for kept columns."""
     column = settings.column
 
     def find(wanted: str) -> str | None:
-        matches = [name for name in names if name.strip().lower() == wanted.lower()]
+        matches = [name for name in names if folded(name) == folded(wanted)]
         if len(matches) > 1 and matches.count(wanted) != 1:
             raise CorpusError(f"{place}: several columns are named {wanted!r}. Keep one of them.")
         return wanted if wanted in matches else next(iter(matches), None)
@@ -58,9 +74,11 @@ def choose_columns(names: Sequence[str], settings: ScanConfig, place: str) -> di
     tokens = find(column) if column else find(TOKENS) or find("tokens")
     if tokens is None:
         wanted = repr(column) if column else "'input_ids' or 'tokens'"
+        has = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+        counts = any(name.isdigit() or folded(name).startswith("length") for name in names)
         raise CorpusError(
-            f"{place}: no column {wanted} (it has {', '.join(map(repr, names[:12])) or 'none'}). "
-            "Name the column of token ids with --column, or tokenize the corpus first."
+            f"{place}: no column {wanted} (it has {has}). Pass --tokenizer for text or chat, or "
+            f"name the column of token ids with --column.{counts * IF_LENGTHS}"
         )
     if packed := next(filter(None, map(find, PACKED)), None):
         raise CorpusError(
@@ -92,7 +110,60 @@ def mask_prefix(tokens: str) -> str:
 
 def clean(raw: RawRows, append_eos: int | None) -> Samples:
     """Strip padding, check every value, join the masks and append the EOS."""
+    samples = clean_or_skip(raw, append_eos)
+    if samples.skipped:
+        raise RowError(*samples.skipped[0])
+    return samples
+
+
+def clean_or_skip(raw: RawRows, append_eos: int | None) -> Samples:
+    """As `clean`, but a bad row becomes an empty sample and an entry of `skipped`."""
+    while True:
+        try:
+            samples = _clean(raw, append_eos)
+        except _BadRows as bad:
+            sizes = np.diff(raw.bounds)
+            columns = {role: emptied(flat, sizes, bad.faults) for role, flat in raw.columns.items()}
+            sizes[list(bad.faults)] = 0
+            raw = RawRows(columns, bounds_of(sizes), bad.faults | raw.faults)
+        else:
+            skipped = tuple(sorted(raw.faults.items()))
+            return replace(samples, skipped=skipped) if skipped else samples
+
+
+def emptied(flat: np.ndarray, sizes: np.ndarray, faults: dict[int, str]) -> np.ndarray:
+    """The values of the rows that have no fault."""
+    good = np.ones(len(sizes), bool)
+    good[list(faults)] = False
+    return flat[np.repeat(good, sizes)] if good.any() else flat[:0]
+
+
+def too_long(tokens: int) -> str:
+    return f"it has {tokens:,} tokens, over the limit of {MAX_TOKENS:,} for a sample. Split it."
+
+
+def missing(role: str) -> str:
+    name = role.removeprefix(KEPT)
+    return f"{name} is missing or null. Give every row of the file one, or remove the row."
+
+
+def unequal(role: str, values: int, tokens: int) -> str:
+    name = role.removeprefix(KEPT)
+    return f"{name} has {values:,} values for {tokens:,} tokens. Give it one value per token."
+
+
+def rows_with(wrong: np.ndarray, bounds: np.ndarray) -> tuple[list[int], list[int]]:
+    """The rows that have a wrong value, and the position of the first in each."""
+    positions = np.flatnonzero(wrong)
+    before = np.searchsorted(positions, bounds)
+    rows = np.flatnonzero(np.diff(before))
+    return rows.tolist(), positions[before[rows]].tolist()
+
+
+def _clean(raw: RawRows, append_eos: int | None) -> Samples:
     columns, bounds = raw.columns, raw.bounds
+    if bounds[-1] > MAX_TOKENS and len(long := np.flatnonzero(np.diff(bounds) > MAX_TOKENS)):
+        raise _BadRows({row: too_long(bounds[row + 1] - bounds[row]) for row in long.tolist()})
     if "attention_mask" in columns:
         columns, bounds = _strip_padding(columns, bounds)
     if "position_ids" in columns:
@@ -101,9 +172,9 @@ def clean(raw: RawRows, append_eos: int | None) -> Samples:
     masks = [_flags(columns[name], name, bounds) for name in MASKS if name in columns]
     if "labels" in columns:
         masks.append(_labelled(columns["labels"], tokens, bounds))
-    is_target = np.logical_and.reduce(masks) if masks else None
+    is_target = reduce(np.logical_and, masks) if masks else None
     extras = {
-        role.removeprefix(KEPT): values.astype(np.float32, copy=False)
+        role.removeprefix(KEPT): _kept(values, role.removeprefix(KEPT), bounds)
         for role, values in columns.items()
         if role.startswith(KEPT)
     }
@@ -132,11 +203,11 @@ def _strip_padding(
     starts = bounds[:-1][np.diff(bounds) > 0]
     opens[starts] = real[starts]
     if (broken := row_sums(opens, bounds) > 1).any():
-        raise RowError(
-            broken.argmax(),
+        problem = (
             "attention_mask has zeros between its ones, so they are not padding. Remove those "
-            "tokens, or mark them in loss_mask instead.",
+            "tokens, or mark them in loss_mask instead."
         )
+        raise _BadRows(dict.fromkeys(np.flatnonzero(broken).tolist(), problem))
     return {name: flat[real] for name, flat in columns.items()}, bounds_of(row_sums(real, bounds))
 
 
@@ -145,48 +216,74 @@ def _check_positions(positions: np.ndarray, bounds: np.ndarray) -> None:
     restarts[1:-1] = positions[1:] <= positions[:-1]
     restarts[bounds] = False
     if restarts.any():
-        raise RowError(
-            row_of(bounds, restarts.argmax()),
+        problem = (
             "position_ids start again inside it, so it is already a pack, whose samples would "
-            "attend to each other. Pass the corpus with one sample in each row.",
+            "attend to each other. Pass the corpus with one sample in each row."
         )
+        raise _BadRows(dict.fromkeys(rows_with(restarts, bounds)[0], problem))
 
 
 def _token_ids(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    whole = values.dtype.kind in "iu"
-    if not whole or values.min(initial=0) < 0 or values.max(initial=0) > INT32_MAX:
-        wide = values.astype(np.float64)
-        wrong = ~((wide >= 0) & (wide <= INT32_MAX) & (wide == np.floor(wide)))
-        remedy = (
-            f"Token ids are whole numbers from 0 to {INT32_MAX:,}: correct it, or if it is "
-            "padding, mark it in attention_mask."
-        )
-        _refuse(wrong | (values.dtype == bool), values, bounds, "the token id", remedy)
-    return values.astype(np.int32, copy=False)
+    kind = values.dtype
+    if kind.kind in "iu":
+        # One pass at most: seen as unsigned, a negative number is a very large one.
+        limit = min(np.iinfo(kind).max, INT32_MAX)
+        narrow = kind.kind == "u" and kind.itemsize < 4
+        if narrow or values.view(kind.str.replace("i", "u")).max(initial=0) <= limit:
+            return values.astype(np.int32, copy=False)
+    wide = values.astype(np.float64, copy=False)
+    wrong = ~((wide >= 0) & (wide <= INT32_MAX) & (wide == np.floor(wide)))
+    remedy = (
+        f"Token ids are whole numbers from 0 to {INT32_MAX:,}: correct it, or if it is "
+        "padding, mark it in attention_mask."
+    )
+    _refuse(wrong | (kind.kind == "b"), values, bounds, "the token id", remedy)
+    if kind.kind == "f" and kind.itemsize < 8:
+        exact = 2 ** (np.finfo(kind).nmant + 1)
+        remedy = f"{kind} rounds numbers over {exact:,}: store the ids as integers."
+        _refuse(wide > exact, values, bounds, "the token id", remedy)
+    return values.astype(np.int32)
 
 
 def _flags(values: np.ndarray, name: str, bounds: np.ndarray) -> np.ndarray:
+    if values.dtype == bool:
+        return values
     flags = values == 1
     remedy = "A mask holds only 0 and 1, or false and true: correct it."
-    _refuse(~flags & (values != 0), values, bounds, f"the {name} value", remedy)
+    _refuse(flags != (values != 0), values, bounds, f"the {name} value", remedy)
     return flags
+
+
+def _kept(values: np.ndarray, name: str, bounds: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32, copy=False)
+    if not np.abs(narrow).max(initial=0) < 2**24:  # also if one is NaN
+        remedy = "A kept column holds finite numbers that fit float32: correct it."
+        _refuse(~np.isfinite(narrow), values, bounds, f"the {name} value", remedy)
+        wide = values.astype(np.float64)
+        rounded = (narrow != wide) & (wide == np.floor(wide)) & (np.abs(wide) <= 2**53)
+        remedy = f"A kept column is stored as float32, which rounds whole numbers over {2**24:,}."
+        _refuse(rounded, values, bounds, f"the {name} value", f"{remedy} Scale it down.")
+    return narrow
 
 
 def _labelled(labels: np.ndarray, tokens: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     is_target = labels != IGNORE
     wrong = is_target & (labels != tokens)
     if wrong.any():
-        row = row_of(bounds, wrong.argmax())
-        start, stop = bounds[row], bounds[row + 1]
-        ahead = (labels[start : stop - 1] == tokens[start + 1 : stop])[is_target[start : stop - 1]]
-        if len(ahead) and ahead.all():
-            raise RowError(
-                row,
-                "labels look already shifted: each is the next token. packprep shifts them "
-                "itself, so give labels that equal the tokens, with -100 where there is no target.",
-            )
+        faults = _faults(wrong, labels, bounds, "the label")
         remedy = "Each label must equal its token, or be -100 for no target: correct it."
-        _refuse(wrong, labels, bounds, "the label", remedy)
+        shifted = (
+            "labels look already shifted: each is the next token. packprep shifts them "
+            "itself, so give labels that equal the tokens, with -100 where there is no target."
+        )
+        inner = is_target.copy()
+        inner[bounds[1:][np.diff(bounds) > 0] - 1] = False
+        ahead = row_sums(inner & (labels == np.roll(tokens, -1)), bounds)
+        is_shifted = (ahead > 0) & (ahead == row_sums(inner, bounds))
+        raise _BadRows(
+            {row: shifted if is_shifted[row] else f"{fault} {remedy}" for row, fault in faults}
+        )
     return is_target
 
 
@@ -194,7 +291,13 @@ def _refuse(
     wrong: np.ndarray, values: np.ndarray, bounds: np.ndarray, what: str, remedy: str
 ) -> None:
     if wrong.any():
-        at = int(wrong.argmax())
-        row = row_of(bounds, at)
-        value = values[at].item()
-        raise RowError(row, f"{what} {value} at position {at - bounds[row]} is invalid. {remedy}")
+        faults = _faults(wrong, values, bounds, what)
+        raise _BadRows({row: f"{fault} {remedy}" for row, fault in faults})
+
+
+def _faults(
+    wrong: np.ndarray, values: np.ndarray, bounds: np.ndarray, what: str
+) -> Iterator[tuple[int, str]]:
+    for row, at in zip(*rows_with(wrong, bounds), strict=True):
+        value = repr(values[at].item()).removesuffix(".0")  # whichever parser read it
+        yield row, f"{what} {value} at position {at - bounds[row]} is invalid."

@@ -1,9 +1,10 @@
 """A corpus file's bytes, wherever it is and however it is compressed."""
 
 import io
+import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from packprep.errors import CorpusError
-from packprep.store.files import is_remote, map_file, open_file
+from packprep.store.files import is_remote, locate, map_file, open_file, retrying
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 
@@ -33,18 +34,28 @@ def open_stream(path: Path) -> Iterator[io.BufferedReader]:
             with io.BufferedReader(source, _CHUNK) as stream:
                 yield stream
     except (OSError, pa.ArrowException) as error:
-        if codec and getattr(error, "errno", None) is None:
+        if codec and re.search("compress|zlib|zstd", str(error).replace(str(path), ""), re.I):
             raise _cut_off(path, f"the {codec} stream is cut off or damaged ({error})") from None
         raise unreadable(path, error) from None
 
 
 @contextmanager
+def open_bytes(path: Path) -> Iterator[pa.NativeFile]:
+    """The bytes as they are stored: mapped, or fetched as they are read."""
+    if is_remote(path):
+        with open_file(path) as file:
+            yield pa.PythonFile(file, "r")
+    else:
+        yield pa.BufferReader(map_file(path))
+
+
+@contextmanager
 def open_seekable(path: Path) -> Iterator[pa.NativeFile]:
-    """The content, for Arrow. A compressed file is first unpacked into a temporary one."""
-    with open_file(path) as file:
-        if not _codec(file, path):
-            yield pa.PythonFile(file, "r") if is_remote(path) else pa.BufferReader(map_file(path))
-            return
+    """The content, in any order. A compressed file is first unpacked into a temporary one."""
+    if not is_compressed(path):
+        with open_bytes(path) as file:
+            yield file
+        return
     with tempfile.TemporaryFile() as unpacked:
         with open_stream(path) as stream:
             shutil.copyfileobj(stream, unpacked, _CHUNK)
@@ -62,11 +73,15 @@ def stamp_of(path: Path) -> tuple[int, int]:
     if not is_remote(path):
         stat = path.stat()
         return stat.st_size, stat.st_mtime_ns
-    remote: Any = path
-    remote.fs.invalidate_cache(remote.path)
-    info = remote.fs.info(remote.path)
+    info = ask(path, lambda fs, key: fs.info(key))
     version = next(filter(None, map(info.get, _VERSIONS)), "")
     return info["size"] or 0, xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
+
+
+def ask(path: Path, call: Callable[[Any, str], Any]) -> Any:
+    """Call with a remote path's file system, and the path as that spells it."""
+    remote: Any = locate(str(path))  # anew, so that a forked process has its own client
+    return retrying(lambda: call(remote.fs, remote.path), path)
 
 
 def hash_files(paths: Iterable[Path]) -> str:
