@@ -1,20 +1,104 @@
 """`packprep inspect`."""
 
+import json
+import os
 from pathlib import Path
 
 import click
 
+from packprep.errors import PackprepError
+
 
 @click.command()
-@click.argument("plan", type=click.Path(path_type=Path))
+@click.argument("plan")
 @click.option("--json", "json_output", is_flag=True, help="Print every figure as JSON.")
-def inspect(plan: Path, json_output: bool) -> None:
-    """Show how full, balanced and well mixed PLAN is."""
-    from packprep.report.render import as_json, as_text
-    from packprep.report.stats import measure_plan
+@click.option(
+    "--html", metavar="FILE", show_default="none", help="Also write a page with charts to FILE."
+)
+@click.option(
+    "--step",
+    type=int,
+    metavar="K",
+    show_default="the whole run",
+    help="Show the packs of this step, counted from 0.",
+)
+@click.option(
+    "--golden",
+    metavar="FILE",
+    show_default="none",
+    help="Compare with the figures that --json once printed, and exit 1 if they moved too far.",
+)
+@click.option(
+    "--tolerance",
+    "tolerances",
+    metavar="NAME=VALUE",
+    multiple=True,
+    show_default="efficiency=5%, peak_tokens_per_rank=+5%, lost_tokens=+0",
+    help="How far a figure may move from --golden, or off; repeatable.",
+)
+@click.option("--settings", is_flag=True, help="Print the settings that made PLAN, as TOML.")
+def inspect(
+    plan: str,
+    json_output: bool,
+    html: str | None,
+    step: int | None,
+    golden: str | None,
+    tolerances: tuple[str, ...],
+    settings: bool,
+) -> None:
+    """Show how full, balanced and well mixed PLAN is, and what would make it faster."""
+    from packprep.report.inspection import Report
+    from packprep.report.timeline import Timeline
+    from packprep.settings_file import to_toml
+    from packprep.store.files import locate
     from packprep.store.plan import Plan
 
+    whole_run = html is not None or golden is not None
+    if tolerances and golden is None:
+        raise click.UsageError("--tolerance has no effect without --golden. Add that.")
+    if settings and (whole_run or json_output or step is not None):
+        raise click.UsageError("--settings prints only the settings. Give it alone.")
+    if step is not None and whole_run:
+        raise click.UsageError("--html and --golden are for the whole run. Leave --step out.")
     opened = Plan(plan)
-    manifest = opened.manifest
-    stats, _ = measure_plan(opened)
-    click.echo(as_json(manifest, stats) if json_output else as_text(plan, manifest, stats))
+    if settings:
+        click.echo(to_toml(opened.manifest.settings), nl=False)
+        return
+    if step is not None:
+        timeline = Timeline(opened, step)
+        click.echo(json.dumps(timeline.as_dict()) if json_output else timeline.as_text())
+        return
+    report = Report(opened)
+    if html is not None:
+        _write_page(locate(html), report.html())
+    if json_output or golden is None:
+        click.echo(json.dumps(report.figures, indent=2) if json_output else report)
+    if golden is not None:
+        from packprep.report.gate import check
+
+        passed, table = check(report.figures, locate(golden), tolerances)
+        click.echo(table, err=json_output)
+        click.get_current_context().exit(0 if passed else 1)
+
+
+def _write_page(path: Path, page: str) -> None:
+    """Whole or not at all. An object store gives that by itself, and a device cannot."""
+    from packprep.store.files import is_remote
+
+    try:
+        if is_remote(path) or (path.exists() and not path.is_file()):
+            path.write_bytes(page.encode())
+        else:
+            target = path.resolve()
+            draft = target.with_name(f".packprep-{os.getpid()}.html")
+            try:
+                draft.write_bytes(page.encode())
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise PackprepError(
+            f"{path}: the page was not written ({error.strerror or error}). "
+            "Give --html a file in a folder that exists and that you may write to."
+        ) from None
+    click.echo(f"Wrote {path}", err=True)

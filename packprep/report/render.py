@@ -1,81 +1,70 @@
-"""A plan's figures as text and as JSON."""
+"""A plan's figures in words, which the terminal and the page share."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from packprep.config import PlanConfig
 from packprep.conflicts import flag
 from packprep.drift import NOISE
 from packprep.model_cost import ModelCost
-from packprep.report.stats import Stats, measure_plan
+from packprep.report.advice import Advice, advise
+from packprep.report.stats import TIME_USES, Stats, measure_plan
 from packprep.store.manifest import Manifest
+from packprep.store.plan import Plan
+from packprep.table import table
 from packprep.wording import counted
 
-NOTABLE_DRIFT_COST = 0.02
 _LAYOUT = ["pp", "vpp", "dynamic_cp", "min_cp", "micro_batches", "global_batch_size"]
 _LAYOUT += ["micro_batch_group", "scheduler", "no_shuffle", "window", "epochs"]
+_SOURCES_IN_SUMMARY = 12
+
+Rows = list[tuple[str, ...]]
 
 
-def as_json(manifest: Manifest, stats: Stats) -> str:
-    fields = {"plan_id": manifest.plan_id, **asdict(manifest.counts), **asdict(stats)}
-    return json.dumps(fields | {"settings": manifest.settings.to_json()}, indent=2)
-
-
-def as_text(folder: Path, manifest: Manifest, stats: Stats) -> str:
-    config, counts, load = manifest.settings, manifest.counts, stats.rank_load
-    kind = (
-        "lengths only" if config.lengths else "index only" if config.index_only else "with tokens"
+def as_text(plan: Plan, stats: Stats, advice: Sequence[Advice]) -> str:
+    manifest = plan.manifest
+    config, load = manifest.settings, stats.rank_load
+    uses = (
+        f"{TIME_USES[n]} {share:.1%}" for n, share in asdict(stats.time_shares).items() if share
     )
     lines = [
-        f"Plan {manifest.plan_id} in {folder} ({kind}, {counted(len(manifest.shards), 'shard')})",
-        f"  layout      {_layout(config)}",
-        f"  samples     {counts.samples:,}, as {counted(counts.pieces, 'piece')}",
-        f"  tokens      {counts.tokens:,}, with {counted(counts.loss_tokens, 'target')}",
-        f"  steps       {counts.steps:,}, with {counted(counts.packs, 'pack')} in all",
-        *(f"  {line}" for line in _shape(config, stats)),
-        *(f"  {line}" for line in counts.changes()),
+        heading(plan),
+        *(f"  {name:12}{text}" for name, text in contents(manifest, stats)),
+        *(f"  {line}" for line in manifest.counts.changes()),
         "",
         f"  fill        {stats.fill:7.2%}  of the packs' capacity is real tokens",
         f"  padding     {stats.padding:7.2%}  of the tokens that run are there for alignment",
         f"  drift       {stats.drift:7.2f}  times a plain shuffle's; "
         f"the worst step, {stats.worst_drift:.2f} times its worst",
+        *(f"  {line}" for line in drift_warning(manifest, stats)),
         "",
-        f"Simulated, with --sync {config.sync_point} and {_costs(config)}",
+        simulation(config),
         f"  balance     {stats.balance:7.2%}  of the time ranks are busy",
         f"  efficiency  {stats.efficiency:7.2%}  of the time goes into real tokens",
-        f"  bound       {stats.efficiency * stats.time / stats.lower_bound:7.2%}  is the most "
+        f"  bound       {stats.best_efficiency:7.2%}  is the most "
         f"that any plan could reach; this one takes {stats.above_bound:.2%} longer",
         *(
             ["              (the bound is loose for pipelines: much of that cannot be saved)"]
             * (config.pp > 1)
         ),
         f"  rank load   {load.least:7.2%}  to {load.most:.2%} of the mean, over the run",
-        *(f"  {line}" for line in _drift_advice(manifest, stats)),
-        "",
-        "Worst steps, by simulated balance",
-        "      step  balance  time/mean       tokens  longest piece",
-        *(
-            f"  {step.step:8}  {step.balance:7.2%}  {step.time * counts.steps / stats.time:9.2f}  "
-            f"{step.tokens:11,}  {step.longest_piece:13,}"
-            for step in stats.worst_steps
-        ),
+        f"  time        {', '.join(uses)}",
     ]
+    if len(stats.sources) > 1 or config.blends:
+        rows = source_rows(config, stats)
+        lines += ["", sources_heading(config), *_indented(rows, "<")]
+    lines += ["", "Worst steps, by simulated balance", *_indented(worst_rows(manifest, stats), ">")]
+    if advice:
+        lines += ["", "Advice, with gains estimated from the simulation"]
+        lines += [f"  {line}" for line in advice_lines(advice)]
     return "\n".join(lines)
 
 
-def summary(plan: Any, *rest: Any) -> str:
-    """What `packprep plan` ends with: `summary(plan, in_order_time)`."""
-    if len(rest) == 1:
-        return _summary(plan.folder, plan.manifest, measure_plan(plan, quick=True)[0], *rest)
-    return _summary(plan, *rest)
-
-
-def _summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: float) -> str:
-    counts = manifest.counts
-    config = manifest.settings
+def summary(plan: Plan, in_order_time: float) -> str:
+    """What `packprep plan` ends with."""
+    manifest, (stats, survey) = plan.manifest, measure_plan(plan, quick=True)
+    config, counts = manifest.settings, manifest.counts
     packs = counted(config.packs_per_step, "pack")
     if config.global_batch_size:
         packs = counted(min(config.global_batch_size, counts.samples // config.epochs), "sample")
@@ -89,13 +78,134 @@ def _summary(folder: Path, manifest: Manifest, stats: Stats, in_order_time: floa
         f"with {counted(counts.tokens_read, 'token')} "
         f"from {counted(len(manifest.sources), 'file')}.",
         *(counts.changes() or ["Nothing was skipped, cut or split."]),
-        f"Wrote {counted(counts.steps, 'step')} of {packs} to {folder} ({size / 1e6:,.1f} MB): "
-        f"fill {stats.fill:.1%}, drift {stats.drift:.2f}.",
+        *(_repeats(config, stats) if config.blends else []),
+        f"Wrote {counted(counts.steps, 'step')} of {packs} to {_place(plan)} "
+        f"({size / 1e6:,.1f} MB): fill {stats.fill:.1%}, drift {stats.drift:.2f}.",
         f"Simulated: balance {stats.balance:.1%}, efficiency {stats.efficiency:.1%}, "
         f"{in_order_time / stats.time:.2f} times as fast as packing in order.",
-        *_drift_advice(manifest, stats),
+        *drift_warning(manifest, stats),
     ]
+    advice = advise(stats, survey)
+    # The limit on drift is a default that users may not know of, so its price is always stated.
+    lines += advice_lines([own for own in advice if "max_drift" in own.settings])
+    if others := [own for own in advice if "max_drift" not in own.settings]:
+        lines.append(
+            f"Other settings would be about {others[0].gain:.0%} faster: see packprep inspect."
+        )
     return "\n".join(lines)
+
+
+def printable(name: object) -> str:
+    """A user's text, with escapes for whatever a terminal would obey or UTF-8 cannot hold."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(name))
+
+
+def heading(plan: Plan) -> str:
+    manifest, config = plan.manifest, plan.manifest.settings
+    kind = (
+        "lengths only" if config.lengths else "index only" if config.index_only else "with tokens"
+    )
+    shards = counted(len(manifest.shards), "shard")
+    return f"Plan {printable(manifest.plan_id)} in {_place(plan)} ({kind}, {shards})"
+
+
+def contents(manifest: Manifest, stats: Stats) -> Iterator[tuple[str, str]]:
+    config, counts = manifest.settings, manifest.counts
+    yield "layout", _layout(config)
+    yield "samples", f"{counts.samples:,}, as {counted(counts.pieces, 'piece')}"
+    yield "tokens", f"{counts.tokens:,}, with {counted(counts.loss_tokens, 'target')}"
+    yield "steps", f"{counts.steps:,}, with {counted(counts.packs, 'pack')} in all"
+    if config.global_batch_size:
+        yield "waves", f"{stats.micro_batches_per_step:.2f} in the mean step"
+    if config.dynamic_cp:
+        shares = (f"{share:.1%} on {size}" for size, share in stats.cp_sizes.items())
+        yield "CP groups", f"{', '.join(shares)}, by tokens"
+
+
+def simulation(config: PlanConfig) -> str:
+    text = f"Simulated, with --sync {config.sync_point} and "
+    text += f"a crossover of {config.crossover:,.0f} tokens"
+    for length, share in config.sliding_windows:
+        text += f", {share:.0%} of attention in a window of {length:,}"
+    model = config.model
+    return text + (f" ({printable(model.name)})" if isinstance(model, ModelCost) else "")
+
+
+def sources_heading(config: PlanConfig) -> str:
+    return f"Sources, by {config.blend_by}, and how many points a step's share strays"
+
+
+def source_rows(config: PlanConfig, stats: Stats) -> Rows:
+    rows: Rows = [("source", "requested", "planned", "passes", "mean stray", "worst stray")]
+    rows += [
+        (
+            printable(source.name),
+            f"{source.requested_share or 0:.2%}",
+            f"{source.planned_share:.2%}",
+            _passes(source.passes),
+            f"{100 * source.stray:.2f}",
+            f"{100 * source.worst_stray:.2f}",
+        )
+        for source in stats.sources
+    ]
+    return rows if config.weights else [(name, *rest) for name, _, *rest in rows]
+
+
+def worst_rows(manifest: Manifest, stats: Stats) -> Rows:
+    mean = stats.time / manifest.counts.steps
+    return [("step", "balance", "time/mean", "tokens", "longest piece")] + [
+        (
+            str(step.step),
+            f"{step.balance:.2%}",
+            f"{step.time / mean:.2f}",
+            f"{step.tokens:,}",
+            f"{step.longest_piece:,}",
+        )
+        for step in stats.worst_steps
+    ]
+
+
+def drift_warning(manifest: Manifest, stats: Stats) -> Iterator[str]:
+    """The planner works from an estimate of a plain shuffle, so it can miss this."""
+    limit = manifest.settings.max_drift
+    if manifest.settings.limits_drift and stats.drift > NOISE * limit and manifest.counts.steps > 1:
+        yield f"The drift is above --max-drift {limit:g}."
+
+
+def advice_lines(advice: Sequence[Advice]) -> Iterator[str]:
+    for cause in dict.fromkeys(own.cause for own in advice):
+        yield cause
+        for own in advice:
+            if own.cause == cause:
+                yield f"  {own.flags}: about {own.gain:.0%} faster. {own.price}"
+
+
+def _repeats(config: PlanConfig, stats: Stats) -> Iterator[str]:
+    """Of very many sources, those that repeat most."""
+    sources = list(stats.sources)
+    if len(sources) > _SOURCES_IN_SUMMARY:
+        sources.sort(key=lambda source: -source.passes)
+    for source in sources[:_SOURCES_IN_SUMMARY]:
+        yield (
+            f"Drew {source.planned_share:.1%} of the {config.blend_by} from "
+            f"{printable(source.name)}: {_passes(source.passes)} passes over it."
+        )
+    if rest := sources[_SOURCES_IN_SUMMARY:]:
+        yield f"Drew the rest from {counted(len(rest), 'more source')}, none of them more often."
+
+
+def _passes(passes: float) -> str:
+    return f"{passes:,.2f}" if passes >= 0.1 else f"{passes:.2g}"
+
+
+def _place(plan: Plan) -> str:
+    folder, here = plan.folder, Path.cwd()
+    inside = isinstance(folder, Path) and folder.is_relative_to(here)
+    return printable(folder.relative_to(here) if inside else folder)
+
+
+def _indented(rows: Rows, first: str) -> list[str]:
+    return table(rows, first + ">" * (len(rows[0]) - 1))
 
 
 def _layout(config: PlanConfig) -> str:
@@ -103,34 +213,5 @@ def _layout(config: PlanConfig) -> str:
     words = [f"{flag(name)} {getattr(config, name)}" for name in ("seq_len", "dp", "cp", "tp")]
     for name in _LAYOUT:
         if (value := getattr(config, name)) != getattr(PlanConfig, name):
-            words.append(flag(name) if value is True else f"{flag(name)} {value}")
+            words.append(flag(name) if value is True else f"{flag(name)} {printable(value)}")
     return " ".join(words)
-
-
-def _costs(config: PlanConfig) -> str:
-    text = f"a crossover of {config.crossover:,.0f} tokens"
-    for length, share in config.sliding_windows:
-        text += f", {share:.0%} of attention in a window of {length:,}"
-    return text + (f" ({config.model.name})" if isinstance(config.model, ModelCost) else "")
-
-
-def _shape(config: PlanConfig, stats: Stats) -> Iterator[str]:
-    if config.global_batch_size:
-        yield f"waves       {stats.micro_batches_per_step:.2f} in the mean step"
-    if config.dynamic_cp:
-        shares = (f"{share:.1%} on {size}" for size, share in stats.cp_sizes.items())
-        yield f"CP groups   {', '.join(shares)}, by tokens"
-
-
-def _drift_advice(manifest: Manifest, stats: Stats) -> list[str]:
-    limit, lines = manifest.settings.max_drift, []
-    # The planner works from an estimate of a plain shuffle, so it can miss this.
-    if manifest.settings.limits_drift and stats.drift > NOISE * limit and manifest.counts.steps > 1:
-        lines.append(f"The drift is above --max-drift {limit:g}.")
-    if stats.drift_cost > NOTABLE_DRIFT_COST:
-        lines.append(
-            f"--max-drift {limit:g} costs {stats.drift_cost:.1%} of the simulated speed. More "
-            "--micro-batches recover some of it; --max-drift inf recovers all, but then steps "
-            "differ in their mix of lengths."
-        )
-    return lines

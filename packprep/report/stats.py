@@ -13,6 +13,15 @@ from packprep.schedule import Schedule, step_bounds
 from packprep.simulator import pipeline_ends
 from packprep.store.plan import Plan
 
+TIME_USES = {
+    "useful": "useful work",
+    "padding": "padding",
+    "launch": "launch cost",
+    "exchange": "CP exchange",
+    "bubble": "pipeline bubble",
+    "waiting": "waiting",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class RankLoad:

@@ -16,7 +16,7 @@ from packprep.schedule import Schedule, step_bounds
 from packprep.simulator import Timing, simulate
 
 WORST_STEPS = 5
-COLUMNS = 200  # stretches of the run whose step times are kept apart
+COLUMNS = 256  # stretches of the run whose step times are kept apart
 SAMPLE_PIECES = 2**23
 SAMPLE_STEPS = 2**20
 
@@ -79,8 +79,8 @@ class Survey:
         self.rank_work = np.zeros(config.ranks)
         self.tokens_by_cp_size: Counter[int] = Counter()
         self.worst_steps: list[StepStats] = []
-        columns = min(COLUMNS, steps)
-        self.column_bounds = np.arange(columns + 1) * steps // columns
+        self.column_bounds = np.append(np.arange(0, steps, -(-steps // COLUMNS)), steps)
+        columns = len(self.column_bounds) - 1
         self.column_times, self.column_longest = np.zeros((2, columns))
         self.column_shortest = np.full(columns, np.inf)
 
@@ -88,6 +88,10 @@ class Survey:
         self._done = 0
         kept = [self._add(run) for part in parts for run in self._cut(part)]
         self.sample = Sample(*map(np.concatenate, zip(*kept, strict=True)))
+
+    @property
+    def longest(self) -> int:
+        return len(self.pieces_by_length) - 1
 
     @cached_property
     def tokens(self) -> int:

@@ -1,0 +1,172 @@
+"""What keeps a plan from being faster, and which settings would gain how much."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from packprep.config import PlanConfig
+from packprep.conflicts import flag
+from packprep.errors import ConfigError
+from packprep.report.estimate import Workload
+from packprep.report.stats import Stats
+from packprep.report.survey import Survey
+from packprep.wording import counted
+
+NOTABLE = 0.02  # a smaller loss or gain is not worth a sentence
+
+_FEW = 0.01  # the share of the pieces that may be advised to be split
+_LARGER_STEPS = "Each step is twice as large, which changes training."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    cause: str
+    settings: dict[str, Any]  # the fields of `PlanConfig` to change, as JSON has them
+    flags: str  # the same for the command line
+    gain: float  # in simulated speed
+    price: str
+
+
+@dataclass(frozen=True)
+class _Remedy:
+    cause: str
+    settings: dict[str, Any]
+    price: str
+    # Of the time that the plan is above its ideal, and of `drift_cost`: the share that it saves.
+    # These are the usual shares in plans that were made both ways.
+    closes_gap: float = 0
+    saves_drift: float = 0
+
+
+def advise(stats: Stats, survey: Survey) -> list[Advice]:
+    """The greatest gain first."""
+    config = survey.config
+    if not (remedies := list(_remedies(stats, survey))):
+        return []
+    workload, advice = Workload.of(survey), []
+    gap = workload.time / workload.ideal_time(config) - 1
+    for remedy in remedies:
+        settings = dict(remedy.settings)
+        try:
+            other = PlanConfig.from_json(config.to_json() | settings)
+            if config.overlong != "error" and other.longest_piece > config.longest_piece:
+                settings["max_sample_len"] = config.longest_piece  # or the pieces would change
+                other = replace(other, max_sample_len=config.longest_piece)
+        except ConfigError:  # it does not go with the plan's other settings
+            continue
+        time = workload.ideal_time(other) * (1 + gap * (1 - remedy.closes_gap))
+        gain = workload.time / time / (1 - remedy.saves_drift * stats.drift_cost) - 1
+        if gain >= NOTABLE:
+            flags = (flag(k) if v is True else f"{flag(k)} {v}" for k, v in settings.items())
+            advice.append(
+                Advice(
+                    cause=remedy.cause,
+                    settings=settings,
+                    flags=" ".join(flags),
+                    gain=gain,
+                    price=remedy.price,
+                )
+            )
+    return sorted(advice, key=lambda own: -own.gain)
+
+
+def _remedies(stats: Stats, survey: Survey) -> Iterator[_Remedy]:
+    config, shares = survey.config, stats.time_shares
+    if config.scheduler != "balanced":  # the other estimates hold only for ours
+        cause = f"The scheduler's plan takes {stats.above_bound:.0%} longer than the bound."
+        price = "Each step keeps its samples." if config.global_batch_size else "Steps hold more."
+        yield _Remedy(cause, {"scheduler": "balanced"}, price, closes_gap=0.98)
+        return
+    sharing = shares.exchange + shares.padding * (config.cp > 1)
+    waits = max(shares.waiting, stats.drift_cost) >= NOTABLE
+    waiting = _cause_of_waiting(stats, config)
+    exchange = f"The CP exchange and its padding take {sharing:.1%} of the time."
+    # A wave with one piece a pack and a piece for each rank leaves nothing to regroup.
+    regroups = not config.dynamic_cp and config.max_samples_per_pack != 1
+    if regroups and (waits or sharing >= NOTABLE):
+        cause = waiting if shares.waiting > sharing else exchange
+        yield _Remedy(cause, {"dynamic_cp": True}, "The trainer must support it.", closes_gap=0.95)
+    if waits:
+        yield from _against_waiting(waiting, survey)
+    if sharing >= NOTABLE and not config.dynamic_cp:
+        yield from _smaller_groups(exchange, survey)
+    if shares.bubble >= NOTABLE:
+        cause = f"The pipeline's bubble takes {shares.bubble:.1%} of the time."
+        if not waits:
+            yield from _larger_steps(cause, survey)
+        yield _Remedy(cause, {"vpp": 2 * config.vpp}, "Stages exchange twice as many activations.")
+    if shares.launch >= 2 * NOTABLE:
+        yield from _fuller_packs(stats, survey)
+
+
+def _cause_of_waiting(stats: Stats, config: PlanConfig) -> str:
+    if stats.drift_cost >= NOTABLE:
+        return (
+            f"--max-drift {config.max_drift:g} costs {stats.drift_cost:.1%} of the simulated "
+            "speed: to keep each step's mix of lengths, unequal packs must share a wave."
+        )
+    why = "few packs can match those that hold the longest pieces"
+    if config.global_batch_size:
+        why = "a step has too few samples to keep them busy beside its longest"
+    elif config.no_shuffle:
+        why = "keeping the corpus's order leaves few packs to choose a wave from"
+    return f"Ranks wait {stats.time_shares.waiting:.1%} of the time: {why}."
+
+
+def _against_waiting(cause: str, survey: Survey) -> Iterator[_Remedy]:
+    config = survey.config
+    yield from _larger_steps(cause, survey)
+    if config.limits_drift:
+        price = "Steps then differ in their mix of lengths."
+        yield _Remedy(cause, {"max_drift": "inf"}, price, saves_drift=1)
+    elif config.waves and survey.steps // config.epochs >= (window := 4 * config.window_steps):
+        price = "Samples move further from their place."
+        yield _Remedy(cause, {"window": window}, price, closes_gap=0.7)
+    if config.overlong in ("error", "split"):  # else splitting would bring back lost tokens
+        longer = survey.pieces_by_length.sum() - np.cumsum(survey.pieces_by_length)
+        limit = int(np.argmax(longer <= _FEW * longer[0]))
+        limit += -limit % 2 ** max(limit.bit_length() - 4, 0)  # a round number
+        if limit < survey.longest:
+            pieces = counted(int(longer[limit]) // config.epochs, "piece")
+            price = f"It splits {pieces}, whose parts cannot attend to each other."
+            settings = {"max_sample_len": limit, "overlong": "split"}
+            yield _Remedy(cause, settings, price, closes_gap=1 - limit / survey.longest)
+
+
+def _larger_steps(cause: str, survey: Survey) -> Iterator[_Remedy]:
+    config = survey.config
+    if survey.steps // config.epochs < 4:
+        return
+    if config.global_batch_size:
+        yield _Remedy(cause, {"global_batch_size": 2 * config.global_batch_size}, _LARGER_STEPS)
+    else:
+        yield _Remedy(cause, {"micro_batches": 2 * config.waves}, _LARGER_STEPS, saves_drift=0.6)
+
+
+def _smaller_groups(cause: str, survey: Survey) -> Iterator[_Remedy]:
+    """The ranks, and the tokens on each, stay as they are."""
+    config = survey.config
+    if config.cp % 2 == 0 and config.capacity_for(config.cp // 2) >= survey.longest:
+        settings = {"seq_len": config.seq_len // 2, "dp": 2 * config.dp, "cp": config.cp // 2}
+        if config.max_sample_len:
+            settings["max_sample_len"] = min(
+                config.max_sample_len, config.capacity_for(config.cp // 2)
+            )
+        yield _Remedy(cause, settings, "Every piece still fits.")
+
+
+def _fuller_packs(stats: Stats, survey: Survey) -> Iterator[_Remedy]:
+    config = survey.config
+    cause = f"The fixed cost of each micro-batch takes {stats.time_shares.launch:.1%} of the time."
+    if config.max_samples_per_pack and stats.fill < 0.9:
+        settings = {"max_samples_per_pack": 2 * config.max_samples_per_pack}
+        yield _Remedy(cause, settings, "Steps hold more." if config.waves else "Packs hold more.")
+        return
+    settings, price = {"seq_len": 2 * config.seq_len}, "A rank holds twice the activations."
+    if config.waves and config.waves % (2 * config.wave_multiple) == 0:
+        settings["micro_batches"] = config.waves // 2
+    elif config.waves:
+        price += f" {_LARGER_STEPS}"
+    yield _Remedy(cause, settings, price)
