@@ -54,7 +54,7 @@ class Encoder:
         self._tokenizer = tokenizer = Tokenizer(settings.tokenizer, settings.trust_remote_code)
         self._closing = tokenizer.closing
         if settings.append_eos is not None:
-            if settings.append_eos not in tokenizer.loaded.get_vocab().values():
+            if settings.append_eos not in tokenizer.ids:
                 raise ConfigError(
                     f"--append-eos {settings.append_eos} is not a token of {settings.tokenizer}. "
                     "Correct it, or leave it out for the tokenizer's own EOS."
@@ -164,4 +164,4 @@ class Encoder:
         last = ids[-8:][::-1]
         if closing[-1] not in last:
             return True
-        return bool(self._tokenizer.loaded.decode(last[: last.index(closing[-1])][::-1]).strip())
+        return bool(self._tokenizer.decode(last[: last.index(closing[-1])][::-1]).strip())

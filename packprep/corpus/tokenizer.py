@@ -51,6 +51,10 @@ class Tokenizer:
         table = sorted((number, ascii(token)) for token, number in self.loaded.get_vocab().items())
         return xxhash.xxh3_128_hexdigest(json.dumps(table).encode())
 
+    @cached_property
+    def ids(self) -> set[int]:
+        return set(self.loaded.get_vocab().values())
+
     def fingerprint(self) -> str:
         if self._backend:
             content = self._backend.to_str()
@@ -67,6 +71,14 @@ class Tokenizer:
             return [_Encoding(self.loaded, text) for text in texts]
         encode = self._backend.encode_batch if places else self._backend.encode_batch_fast
         return list(encode(texts, add_special_tokens=False))
+
+    def decode(self, ids: list[int]) -> str:
+        if unknown := set(ids) - self.ids:  # transformers would pass over them
+            raise ConfigError(
+                f"The tokenizer has no token {min(unknown)}, so it is not this plan's. Pass the "
+                "right one with --tokenizer, or pass --ids."
+            )
+        return str(self.loaded.decode(ids, clean_up_tokenization_spaces=False))
 
     def overlapping(self, encoding: Any, start: int, stop: int) -> slice:
         """The tokens that hold any of these characters."""
