@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from corpora import write_arrow, write_jsonl
+from packprep.cli import main
 from tiny_tokenizer import assistant, save_tokenizer, user
 
 from packprep import PlanConfig, make_plan
-from packprep.cli import main
 from packprep.store.manifest import read_manifest
 
 

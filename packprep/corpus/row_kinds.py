@@ -59,7 +59,8 @@ def read_row(row: dict[str, Any], column: str | None) -> Text | Chat:
     fields = {low: row[name] for low, name in layout.columns.items()}
     kinds = [kind for kind in layout.kinds if _is_filled(kind, fields)]
     if not kinds:
-        if all(map(is_absent, fields.values())) and any(v in ("", []) for v in fields.values()):
+        unasked = any(not is_absent(fields.get(name)) for name in ("response", *INPUT))
+        if any(fields[kind] in ("", []) for kind in layout.kinds) and (column or not unasked):
             return Text("")
         raise BadRow(f"{_listed(layout.kinds, 'or')} has no value. Add it, or remove the row.")
     if len(kinds) == 1:
