@@ -42,8 +42,10 @@ def parse_line(line: str) -> dict[str, Any] | str:
         row = _STRICT.decode(line)
     except json.JSONDecodeError as error:
         problem = f"not valid JSON ({error.msg.removesuffix(' at')}, at column {error.colno})"
-        if "\0" in line or (error.pos == 0 and not line[0].isascii()):
-            return text.encoding_fault(line) or f"{problem}. Correct or remove the line."
+        if fault := text.encoding_fault(line if "\0" in line else line[error.pos :][:1]):
+            return fault
+        if error.pos == 0:
+            problem = f"not valid JSON, as it begins with {line[:20]!r}"
     except ValueError as error:
         problem = f"not usable JSON ({error})"
     else:

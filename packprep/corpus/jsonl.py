@@ -71,9 +71,10 @@ def _parse_fast(block: str, lines: list[tuple[int, str]], layout: Layout) -> Raw
 
 def _has_other_case(data: bytes, layout: Layout) -> bool:
     """Whether a row may have, as "Labels", a column that Arrow looks for as "labels"."""
-    lower = data.lower()
+    if (lower := data.lower()) == data:
+        return False
     keys = (f'"{key}"'.encode(errors="replace") for key in layout.absent)
-    return lower != data and any(lower.count(key.lower()) > data.count(key) for key in keys)
+    return any((count := lower.count(key.lower())) and count > data.count(key) for key in keys)
 
 
 def _guess(role: str, value: object) -> pa.DataType:

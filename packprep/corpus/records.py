@@ -66,13 +66,8 @@ def as_it_is(name: str, value: Any) -> Any:
     return value
 
 
-def find_layout(
-    records: Iterable[Record], path: Path, settings: ScanConfig, cell: Cell = as_it_is
-) -> Layout | None:
-    """None if the rows are text or chat.
-
-    The first row decides. If bad rows are skipped it may be one, so the first rows vote.
-    """
+def find_layout(records: Iterable[Record], path: Path, settings: ScanConfig) -> Layout | None:
+    """The first row decides. If bad rows are skipped it may be one, so the first rows vote."""
     skip = settings.on_error == "skip"
     verdicts: dict[tuple[Any, ...], Layout | CorpusError | None] = {}
     votes: Counter[tuple[Any, ...]] = Counter()
@@ -85,7 +80,7 @@ def find_layout(
         kind = tuple((name, value is None) for name, value in row.items())
         if kind not in verdicts:
             try:
-                verdicts[kind] = _layout(row, line, f"{path}, line {line}", settings, cell)
+                verdicts[kind] = layout_of(row, line, path, settings)
             except CorpusError as error:
                 verdicts[kind] = error
         if isinstance(verdict := verdicts[kind], CorpusError):
@@ -149,15 +144,17 @@ def _text_rows(records: list[Record]) -> TextRows:
     return TextRows(rows, faults, [record.line for record in records])
 
 
-def _layout(
-    row: dict[str, Any], line: int, place: str, settings: ScanConfig, cell: Cell
+def layout_of(
+    row: dict[str, Any], line: int, path: Path, settings: ScanConfig, cell: Cell = as_it_is
 ) -> Layout | None:
+    """None if rows like this one are text or chat."""
+    place = f"{path}, line {line}"
     if settings.tokenizer:
         listed = {key: own for key, own in row.items() if type(own) is not str or own[:1] == "["}
         numeric = [key for key, own in listed.items() if _is_numeric(cell(key, own))]
         if text_columns(list(row), numeric, settings, place):
             return None
-    present = [key for key, value in row.items() if cell(key, value) is not None]
+    present = [key for key, value in row.items() if value is not None]
     # A first row without its tokens is a bad row, not a file without the column.
     wanted = folded(settings.column or TOKENS)
     if settings.column or "tokens" not in map(folded, present):

@@ -19,6 +19,8 @@ KEPT = "kept:"  # and its name: the role of a column from --keep-column
 MAX_TOKENS = 2**30  # of a sample
 IF_LENGTHS = " If it holds only lengths, pass --lengths."
 
+_CACHED = 2**15  # values that stay in the processor's cache between two passes
+
 
 @dataclass(frozen=True)
 class RawRows:
@@ -225,12 +227,8 @@ def _check_positions(positions: np.ndarray, bounds: np.ndarray) -> None:
 
 def _token_ids(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     kind = values.dtype
-    if kind.kind in "iu":
-        # One pass at most: seen as unsigned, a negative number is a very large one.
-        limit = min(np.iinfo(kind).max, INT32_MAX)
-        narrow = kind.kind == "u" and kind.itemsize < 4
-        if narrow or values.view(kind.str.replace("i", "u")).max(initial=0) <= limit:
-            return values.astype(np.int32, copy=False)
+    if kind.kind in "iu" and (tokens := _narrowed(values)) is not None:
+        return tokens
     wide = values.astype(np.float64, copy=False)
     wrong = ~((wide >= 0) & (wide <= INT32_MAX) & (wide == np.floor(wide)))
     remedy = (
@@ -245,10 +243,30 @@ def _token_ids(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return values.astype(np.int32)
 
 
+def _narrowed(values: np.ndarray) -> np.ndarray | None:
+    """As int32, if all are token ids. Each is fetched from memory once."""
+    if values.dtype.kind == "u" and values.itemsize < 4:
+        return values.astype(np.int32)
+    # Seen as unsigned, a negative number is a very large one.
+    unsigned = values.view(values.dtype.str.replace("i", "u"))
+    limit = min(np.iinfo(values.dtype).max, INT32_MAX)
+    if values.dtype == np.int32:
+        return values if unsigned.max(initial=0) <= limit else None
+    tokens = np.empty(len(values), np.int32)
+    for start in range(0, len(values), _CACHED):
+        own = slice(start, start + _CACHED)
+        if unsigned[own].max() > limit:
+            return None
+        tokens[own] = values[own]
+    return tokens
+
+
 def _flags(values: np.ndarray, name: str, bounds: np.ndarray) -> np.ndarray:
     if values.dtype == bool:
         return values
     flags = values == 1
+    if flags.all():
+        return flags
     remedy = "A mask holds only 0 and 1, or false and true: correct it."
     _refuse(flags != (values != 0), values, bounds, f"the {name} value", remedy)
     return flags
