@@ -4,7 +4,9 @@ A step's surplus is what it holds of each source, less that source's share of al
 Every swap lowers the sum of the squares of the surpluses.
 """
 
+import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,25 +17,42 @@ from packprep.ragged import bounds_of, ranges
 from packprep.schedule import Schedule, select_packs, step_bounds
 from packprep.simulator import simulate
 
-SLACK = 0.001  # by which a pack may be slower than the time that its place allows
-TRIES = 64  # for each pack or wave
-ROUNDS = 4  # over all pieces
+_ROUNDS = 4  # of swaps over all pieces
+
+# While the error is above this share of a plain shuffle's: the tries for each pack and wave, and
+# the share by which a pack may be slower than its place allows.
+_EFFORTS = (0.05, 64, 0.001), (0.1, 512, 0.001), (0.35, 512, 0.01)
 
 
 def even_out(schedule: Schedule, groups: np.ndarray, config: PlanConfig) -> Schedule:
     """`groups` has the source of each draw, and the schedule's sample ids count the draws."""
     blocks = _blocks(schedule, config)
     schedule = _trade_pieces(schedule, groups, blocks, config)
-    if groups.min() == groups.max():
-        return schedule
-    if config.sync_point == "micro-batch" or (config.pp == 1 and config.dp == 1):
-        waves = np.append(np.flatnonzero(schedule.rank == 0), schedule.packs)
-        same = np.zeros(len(waves) - 1)
-        schedule = _trade(schedule, waves, same, same, blocks[schedule.step], groups, config)
-    kinds = blocks[schedule.step] * (config.ranks + 1) + schedule.cp_size
-    packs = np.arange(schedule.packs + 1)
-    schedule = _trade(schedule, packs, *_times(schedule, config), kinds, groups, config)
-    return _trade_pieces(schedule, groups, blocks, config)
+    for error, tries, slack in _EFFORTS:
+        if _is_within(error, schedule, groups, config):
+            break
+        trade = partial(_trade, groups=groups, tries=tries, config=config)
+        if config.sync_point == "micro-batch" or (config.pp == 1 and config.dp == 1):
+            waves = np.append(np.flatnonzero(schedule.rank == 0), schedule.packs)
+            same = np.zeros(len(waves) - 1)
+            schedule = trade(schedule, waves, same, same, blocks[schedule.step])
+        kinds = blocks[schedule.step] * (config.ranks + 1) + schedule.cp_size
+        times, ceilings = _times(schedule, config)
+        packs = np.arange(schedule.packs + 1)
+        schedule = trade(schedule, packs, times, ceilings * (1 + slack), kinds)
+        schedule = _trade_pieces(schedule, groups, blocks, config)
+    return schedule
+
+
+def _is_within(error: float, schedule: Schedule, groups: np.ndarray, config: PlanConfig) -> bool:
+    """Whether the surpluses are at most `error` times those to expect of a plain shuffle."""
+    own, sizes = groups[schedule.sample_ids], _sizes(schedule, config)
+    shares = np.bincount(own, sizes) / sizes.sum()
+    shuffled = np.bincount(own, sizes**2) * (1 - 2 * shares + math.fsum(shares**2))
+    surplus = _table(schedule.bounds[step_bounds(schedule)], own, sizes, len(shares))
+    return len(np.flatnonzero(shares)) == 1 or (
+        math.fsum(surplus.ravel() ** 2) <= error**2 * math.fsum(shuffled)
+    )
 
 
 def _blocks(schedule: Schedule, config: PlanConfig) -> np.ndarray:
@@ -75,7 +94,9 @@ def _trade_pieces(
     labels = own[places]
     surplus = _table(bounds, own, sizes, width)
     classes = bounds_of(np.bincount(kinds))
-    swap_labels(classes, steps[places], sizes[places], labels, surplus, ROUNDS, config.seed % 2**63)
+    swap_labels(
+        classes, steps[places], sizes[places], labels, surplus, _ROUNDS, config.seed % 2**63
+    )
     # The earlier places take the earlier draws, which keeps a source's passes apart.
     takers = places[np.argsort(kinds * width + labels, kind="stable")]
     drawn = places[np.lexsort((schedule.sample_ids[places], kinds * width + own[places]))]
@@ -90,11 +111,11 @@ def _times(schedule: Schedule, config: PlanConfig) -> tuple[np.ndarray, np.ndarr
     busy, waves = timing.busy, np.cumsum(schedule.rank == 0) - 1
     times = busy[waves, schedule.rank]
     if config.sync_point == "micro-batch":
-        return times, busy.max(axis=1)[waves] * (1 + SLACK)
+        return times, busy.max(axis=1)[waves]
     if config.sync_point == "step" and not config.dynamic_cp:
         lanes = np.add.reduceat(busy, timing.wave_bounds[:-1])[schedule.step, schedule.rank]
-        return times, times * timing.steps[schedule.step] / lanes * (1 + SLACK)
-    return times, times * (1 + SLACK)
+        return times, times * timing.steps[schedule.step] / lanes
+    return times, times
 
 
 def _trade(
@@ -104,6 +125,7 @@ def _trade(
     ceilings: np.ndarray,
     kinds: np.ndarray,
     groups: np.ndarray,
+    tries: int,
     config: PlanConfig,
 ) -> Schedule:
     """Swap units of one kind. Unit i is the packs `units[i]` to `units[i + 1] - 1`."""
@@ -111,9 +133,9 @@ def _trade(
     own, width = groups[schedule.sample_ids], int(groups.max()) + 1
     surplus = _table(bounds, own, _sizes(schedule, config), width)
     buckets = Mix.of(np.bincount(schedule.lengths)).bucket[schedule.lengths]
-    lean = np.cumsum(_table(bounds, buckets, schedule.lengths, BUCKETS), axis=1)
+    lean = np.cumsum(_table(bounds, buckets, schedule.lengths, BUCKETS), axis=1)[:, 1::4]
     order = np.lexsort((times, kinds))
-    tries = max(TRIES * 32 // max(width, 32), 2)
+    tries = max(tries * 32 // max(width, 32), 2)
     places = swap_units(
         kinds[order], times[order], ceilings[order], steps[order], surplus[order], lean[order],
         tries, config.seed % 2**63,

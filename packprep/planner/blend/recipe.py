@@ -25,7 +25,7 @@ class Recipe:
     tokens_per_piece: float
     step_tokens: float  # about, if the packs are full
     run_tokens: float  # about
-    shortest_pass: float  # the tokens of the run in which the most repeated source makes one
+    pass_tokens: np.ndarray  # the tokens of the run in which each source makes a pass
 
     @classmethod
     def of(
@@ -48,8 +48,7 @@ class Recipe:
         run = config.total_tokens or step * (config.total_steps or 0) or end * per_time
         if run / piece > MOST_PIECES:
             raise _too_long(run / piece, config)
-        shortest = per_time / passes.max()
-        return cls(shares, end, per_draw, per_time / per_draw, piece, step, run, shortest)
+        return cls(shares, end, per_draw, per_time / per_draw, piece, step, run, per_time / passes)
 
 
 def _sizes(

@@ -43,35 +43,64 @@ def plan_stretches(
     chooses_steps = bool(config.waves) and config.scheduler == "balanced"
     if not chooses_steps:  # the draws are in a good order already
         plain = replace(plain, no_shuffle=True)
-    size = _stretch_steps(recipe, int(draws.kept.max()), config)
-    steps_left, step_tokens = config.total_steps or math.inf, recipe.step_tokens
+    step = _step_tokens(draws, recipe, plain, plan)
+    steps_left, done = config.total_steps or math.inf, 0
+    fewest, most = _step_range(recipe, step, int(draws.kept.max()), config)
     for number in count():
+        # End where a pass does, so that the planner cannot mix it with the next.
+        ends = np.ceil((done + fewest * step) / recipe.pass_tokens) * recipe.pass_tokens
+        steps = round(min((ends.min() - done) / step, most)) if config.limits_drift else most
         # The last stretch takes what is left, so that it is no sliver.
-        last = steps_left <= 1.5 * size
-        steps = int(steps_left) if last else size
+        spare = max(fewest, steps // 4 * (not _packs_alike(config)))
+        if last := steps_left < steps + spare:
+            steps = int(steps_left)
         own = replace(plain, seed=seed_of_epoch(config.seed, number))
         cut = _Cut(draws, own, plan, steps, last)
-        ids, schedule = cut.fitted(step_tokens) if chooses_steps else cut.counted()
+        ids, schedule = cut.fitted(step, spare) if chooses_steps else cut.counted()
         if last:
             schedule = _spread_over(steps, schedule, own, plan)
         yield Stretch(schedule, ids, draws.take(len(ids)), replace(config, seed=own.seed))
-        steps_left -= schedule.steps
+        steps_left, done = steps_left - schedule.steps, done + int(schedule.lengths.sum())
         if not steps_left or not len(draws.peek(0)):
             return
 
 
-def _stretch_steps(recipe: Recipe, longest: int, config: PlanConfig) -> int:
-    step = recipe.step_tokens
+def _packs_alike(config: PlanConfig) -> bool:
+    """Whether the number of packs is the same however they are grouped into steps."""
+    return config.limits_drift and not config.dynamic_cp
+
+
+def _pack_by_pack(config: PlanConfig) -> PlanConfig:
+    """With one pack a step, the planner counts packs and spends no time on waves."""
+    config = replace(config, pp=1, vpp=1, micro_batch_group=None, sync=None)
+    return replace(config, dp=1, micro_batches=1, max_drift=math.inf)
+
+
+def _step_tokens(draws: Draws, recipe: Recipe, config: PlanConfig, plan: Planner) -> float:
+    """What a step holds, by a trial where it is cheap: some lengths cannot fill their packs."""
+    if not _packs_alike(config):
+        return recipe.step_tokens
+    lengths = np.minimum(
+        draws.kept[draws.peek(2**12 * config.seq_len, 2**16)], 2**6 * config.seq_len
+    )
+    packs = plan(lengths, _pack_by_pack(config)).packs
+    return int(lengths.sum()) / packs * config.packs_per_step
+
+
+def _step_range(recipe: Recipe, step: float, longest: int, config: PlanConfig) -> tuple[int, int]:
+    """The fewest and the most steps of a stretch."""
     packs = step / config.seq_len if config.global_batch_size else config.packs_per_step
     most = min(MOST_PIECES * recipe.tokens_per_piece / step, MOST_PACKS / packs)
     if not config.limits_drift:
-        return math.ceil(max(most, config.window_steps * config.no_shuffle))
+        most = math.ceil(max(most, config.window_steps * (config.no_shuffle and config.waves > 0)))
+        return -(-most // 4), most
+    most = max(most, FEWEST_STEPS)
     # The mix of a stretch is itself off by 1 / sqrt(steps) of a shuffled step's error.
-    fewest = FEWEST_STEPS / max(min(config.max_drift, 1), 0.1) ** 2
-    run = recipe.run_tokens
-    wanted = recipe.shortest_pass / 4 if 1.001 * recipe.shortest_pass < run else math.inf
-    wanted = max(wanted, run / _MOST_STRETCHES, 16 * longest) / step
-    return math.ceil(max(min(max(wanted, fewest, FEWEST_PACKS / packs), most), FEWEST_STEPS))
+    for_drift = FEWEST_STEPS / max(min(config.max_drift, 1), 0.1) ** 2
+    tokens = max(recipe.run_tokens / _MOST_STRETCHES, 16 * longest)
+    return math.ceil(min(max(tokens / step, for_drift, FEWEST_PACKS / packs), most)), math.ceil(
+        most
+    )
 
 
 @dataclass(frozen=True)
@@ -100,22 +129,22 @@ class _Cut:
             raise self._too_long(ids[0])
         return ids[:taken], self._plan(ids[:taken], self.config)
 
-    def fitted(self, step_tokens: float) -> tuple[np.ndarray, Schedule]:
-        """Token-budget steps, with as many draws as keep the last of them full."""
+    def fitted(self, step_tokens: float, spare: int) -> tuple[np.ndarray, Schedule]:
+        """Token-budget steps, with as many draws as keep the last of them full.
+
+        Draws that end within `spare` more steps are all taken.
+        """
         config, tokens = self.config, self.steps * step_tokens
-        reach = 1.5 * tokens
-        ids = self.draws.peek(reach)
+        ids = self.draws.peek(1.5 * tokens + spare * step_tokens)
         ends = np.cumsum(self.draws.kept[ids])
-        if not self.strict and ends[-1] <= reach:
+        if not self.strict and ends[-1] <= tokens + spare * step_tokens:
             return ids, self._plan(ids, config)
-        packs_alike = not (config.dynamic_cp or config.no_shuffle)
-        if packs_alike:  # one pack a step counts the packs, with no search for waves
-            quick = replace(config, dp=1, micro_batches=1, max_drift=math.inf, **_NO_PIPELINE)
-            packs = self.steps * config.packs_per_step
+        if _packs_alike(config):
+            packs, quick = self.steps * config.packs_per_step, _pack_by_pack(config)
             taken, _ = self._search(ids, ends, tokens, quick, packs - packs // 2048, packs)
             tokens = ends[max(taken, 1) - 1]
-        loose = not (self.strict or packs_alike)
-        least, most = self.steps * self.strict, self.steps + loose * (self.steps // 4)
+        loose = not (self.strict or _packs_alike(config))
+        least, most = self.steps * self.strict, self.steps + loose * (spare // 2)
         taken, schedule = self._search(ids, ends, tokens, config, least, most)
         if schedule is not None:
             return ids[:taken], schedule
@@ -165,9 +194,6 @@ class _Cut:
             f"its {self.draws.kept[sample]:,} tokens need more steps than --total-steps leaves. "
             "Raise that, or pass --overlong truncate or drop.",
         )
-
-
-_NO_PIPELINE: dict = {"pp": 1, "vpp": 1, "micro_batch_group": None, "sync": None}
 
 
 def _spread_over(steps: int, schedule: Schedule, config: PlanConfig, plan: Planner) -> Schedule:

@@ -74,11 +74,19 @@ def swap_units(
         for k in range(lean.shape[1]):
             drift[step] += abs(leaning[step, k])
     worst, spare, octaves = drift.max(), 0.0, 1
+    squares = total = 0.0
+    for step in range(len(held)):
+        total += drift[step]
+        for g in range(surplus.shape[1]):
+            squares += held[step, g] * held[step, g]
+    price, reserve = squares / (total + 1), 0.02 * total
     while 4 << (octaves - 1) < count:
         octaves += 1
     for attempt in range(tries * count):
         # Partners are sought at every distance in the order of time, and nearer ones more often.
         i = attempt % count
+        if i == 0:
+            price *= 1.3 if spare < reserve else 0.7
         state, octave = _random_below(state, octaves)
         state, j = _random_below(state, 8 << octave)
         j += i - (4 << octave)
@@ -91,15 +99,13 @@ def swap_units(
         for g in range(surplus.shape[1]):
             moved = surplus[i, g] - surplus[j, g]
             gain += moved * (held[a, g] - held[b, g] - moved)
-        if gain <= 0:
-            continue
         drift_a = drift_b = 0.0
         for k in range(lean.shape[1]):
             moved = lean[i, k] - lean[j, k]
             drift_a += abs(leaning[a, k] - moved)
             drift_b += abs(leaning[b, k] + moved)
         growth = drift_a + drift_b - drift[a] - drift[b]
-        if growth > spare or max(drift_a, drift_b) > worst:
+        if gain <= price * growth or growth > spare or max(drift_a, drift_b) > worst:
             continue
         for g in range(surplus.shape[1]):
             held[a, g] -= surplus[i, g] - surplus[j, g]
