@@ -1,55 +1,50 @@
 """Blends: draw from several sources by weight, up to a total, and plan the draws."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.errors import ConfigError
-from packprep.planner import make_schedule
+from packprep.planner import schedule_parts
 from packprep.planner.blend.draws import Draws
 from packprep.planner.blend.mixing import even_out
 from packprep.planner.blend.recipe import Recipe
-from packprep.planner.blend.stretches import plan_stretches
+from packprep.planner.blend.stretches import Stretch, chooses_steps, plan_stretches
 from packprep.planner.pieces import checked_lengths, kept_lengths
-from packprep.schedule import Schedule
-from packprep.workers import worker_count
+from packprep.schedule import Schedule, join_schedules
+from packprep.workers import run_tasks, worker_count
+
+_MIXERS = 2  # threads: each holds a few stretches
 
 
+@dataclass
 class Blend:
-    """A run that is planned as it is read, so that only a stretch of it is in memory."""
+    """A run that is planned as it is read, so that only a few stretches of it are in memory."""
 
-    def __init__(
-        self,
-        kept: np.ndarray,
-        group_bounds: np.ndarray,
-        recipe: Recipe,
-        config: PlanConfig,
-        workers: int,
-    ) -> None:
-        self._kept, self._group_bounds = kept, group_bounds
-        self._config, self._workers = config, workers
-        self._recipe = recipe
-        self._uses: np.ndarray | None = None
+    kept: np.ndarray
+    group_bounds: np.ndarray
+    recipe: Recipe
+    config: PlanConfig
+    workers: int
+    executor: Executor | None
+    _uses: np.ndarray | None = None
 
     @property
     def parts(self) -> Iterator[Schedule]:
         """Runs of whole steps, numbered through. Each iteration plans them anew, and alike."""
-        recipe, config, first = self._recipe, self._config, 0
-        draws = Draws(
-            self._kept, self._group_bounds, recipe.shares, recipe.draws_per_time, recipe.end, config
-        )
+        config, first = self.config, 0
+        draws = Draws(self.kept, self.group_bounds, self.recipe, config)
         if not len(draws.peek(0)):
             raise ConfigError(
                 f"--total-tokens {config.total_tokens} is less than the first sample. Raise it."
             )
-        for stretch in plan_stretches(draws, recipe, config, self._plan):
-            part = stretch.schedule
-            if config.waves and config.scheduler == "balanced":
-                part = even_out(part, stretch.groups, stretch.config)
-            yield replace(part, step=part.step + first, sample_ids=stretch.ids[part.sample_ids])
+        stretches = plan_stretches(draws, self.recipe, config, self._plan)
+        for part in run_tasks(_finish, stretches, min(self.workers, _MIXERS)):
+            yield replace(part, step=part.step + first)
             first += part.steps
         self._uses = draws.uses()
 
@@ -57,13 +52,20 @@ class Blend:
     def uses(self) -> np.ndarray:
         """How often each sample is planned. Read `parts` to their end first, or this must."""
         if self._uses is None:
-            for _ in self.parts:
-                pass
+            deque(self.parts, maxlen=0)
         assert self._uses is not None
         return self._uses
 
     def _plan(self, lengths: np.ndarray, config: PlanConfig) -> Schedule:
-        return make_schedule(lengths, config, workers=self._workers)
+        parts = list(schedule_parts(lengths, config, self.workers, self.executor))
+        return parts[0] if len(parts) == 1 else join_schedules(parts)
+
+
+def _finish(stretch: Stretch) -> Schedule:
+    schedule = stretch.schedule
+    if chooses_steps(stretch.config):
+        schedule = even_out(schedule, stretch.groups, stretch.config)
+    return replace(schedule, sample_ids=stretch.ids[schedule.sample_ids])
 
 
 def plan_blend(
@@ -77,6 +79,5 @@ def plan_blend(
     """Source i has the samples `group_bounds[i]` to `group_bounds[i + 1] - 1`."""
     kept = kept_lengths(checked_lengths(lengths), config)
     bounds = np.asarray(group_bounds, np.int64)
-    return Blend(
-        kept, bounds, Recipe.of(kept, bounds, names, config), config, worker_count(workers)
-    )
+    recipe = Recipe.of(kept, bounds, names, config)
+    return Blend(kept, bounds, recipe, config, worker_count(workers), executor)

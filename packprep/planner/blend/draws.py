@@ -12,6 +12,7 @@ from itertools import count, pairwise
 import numpy as np
 
 from packprep.config import PlanConfig
+from packprep.planner.blend.recipe import Recipe
 from packprep.randomness import Purpose, permutation, seed_of_epoch, stream
 
 _BATCH = 2**12  # draws that a source makes ready at a time
@@ -82,23 +83,16 @@ class Source:
 class Draws:
     """The sources' draws, merged. A caller looks ahead, and then says how many it takes.
 
-    The draws end at the time `end`, or before they would pass `config.total_tokens`.
+    The draws end at the time `recipe.end`, or before they would pass `config.total_tokens`.
     """
 
     def __init__(
-        self,
-        kept: np.ndarray,
-        group_bounds: np.ndarray,
-        shares: np.ndarray,
-        draws_per_time: float,
-        end: float,
-        config: PlanConfig,
+        self, kept: np.ndarray, group_bounds: np.ndarray, recipe: Recipe, config: PlanConfig
     ) -> None:
         self.kept, self.group_bounds = kept, group_bounds
         spans = enumerate(pairwise(group_bounds.tolist()))
         self._sources = [Source(kept, span, number, config) for number, span in spans]
-        stride = max(_CHUNK, 256 * len(shares)) / draws_per_time
-        self._chunks = self._merge(shares.tolist(), stride, end, config.total_tokens or math.inf)
+        self._chunks = self._merge(recipe, config.total_tokens or math.inf)
         self._ahead = np.zeros(0, np.int64)
 
     def peek(self, tokens: float, draws: float = math.inf) -> np.ndarray:
@@ -128,9 +122,9 @@ class Draws:
             source.add_uses(uses)
         return uses
 
-    def _merge(
-        self, shares: list[float], stride: float, end: float, tokens_left: float
-    ) -> Iterator[np.ndarray]:
+    def _merge(self, recipe: Recipe, tokens_left: float) -> Iterator[np.ndarray]:
+        shares, end = recipe.shares.tolist(), recipe.end
+        stride = max(_CHUNK, 256 * len(shares)) / recipe.draws_per_time
         for number in count(1):
             time, parts, times = min(number * stride, end), [], []
             for source, share in zip(self._sources, shares, strict=True):

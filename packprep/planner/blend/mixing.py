@@ -88,21 +88,28 @@ def _trade_pieces(
     bounds, width = schedule.bounds[step_bounds(schedule)], int(groups.max()) + 1
     steps = np.repeat(np.arange(schedule.steps), np.diff(bounds))
     own, sizes = groups[schedule.sample_ids], _sizes(schedule, config)
-    kinds = (blocks[steps] << 32) - 2 * schedule.lengths.astype(np.int64) - (sizes > 0)
-    places = np.argsort(kinds, kind="stable")
-    kinds = np.cumsum(np.diff(kinds[places], prepend=0) != 0) - 1
-    labels = own[places]
+    kinds = 2 * (schedule.lengths.max() - schedule.lengths) + (sizes > 0)
+    places = _stable_order(kinds)
+    steps, sources = steps[places], own[places]
+    starts = (np.diff(kinds[places], prepend=-1) != 0) | (np.diff(blocks[steps], prepend=0) != 0)
+    classes, labels = np.append(np.flatnonzero(starts), len(places)), sources.copy()
     surplus = _table(bounds, own, sizes, width)
-    classes = bounds_of(np.bincount(kinds))
-    swap_labels(
-        classes, steps[places], sizes[places], labels, surplus, _ROUNDS, config.seed % 2**63
-    )
+    swap_labels(classes, steps, sizes[places], labels, surplus, _ROUNDS, config.seed % 2**63)
     # The earlier places take the earlier draws, which keeps a source's passes apart.
-    takers = places[np.argsort(kinds * width + labels, kind="stable")]
-    drawn = places[np.lexsort((schedule.sample_ids[places], kinds * width + own[places]))]
+    kinds, by_draw = np.cumsum(starts) * width, _stable_order(schedule.sample_ids[places])
+    takers = places[_stable_order(kinds + labels)]
+    drawn = places[by_draw[_stable_order((kinds + sources)[by_draw])]]
     ids, offsets = np.empty_like(schedule.sample_ids), np.empty_like(schedule.sample_offsets)
     ids[takers], offsets[takers] = schedule.sample_ids[drawn], schedule.sample_offsets[drawn]
     return replace(schedule, sample_ids=ids, sample_offsets=offsets)
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of keys from 0 up, several times faster as a sort of key and index."""
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & ((1 << bits) - 1)
 
 
 def _times(schedule: Schedule, config: PlanConfig) -> tuple[np.ndarray, np.ndarray]:

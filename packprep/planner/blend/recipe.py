@@ -43,7 +43,8 @@ class Recipe:
             step = config.global_batch_size * per_time / per_draw
         else:
             slots = 1 if config.scheduler == "unpacked" else config.max_samples_per_pack or math.inf
-            step = config.packs_per_step * min(config.seq_len, slots * piece)
+            groups = max(config.cp / config.min_cp, 1) if config.dynamic_cp else 1
+            step = config.packs_per_step * min(config.seq_len, groups * slots * piece)
         end = math.inf if config.total_tokens or config.total_steps else (sizes / shares).max()
         run = config.total_tokens or step * (config.total_steps or 0) or end * per_time
         if run / piece > MOST_PIECES:

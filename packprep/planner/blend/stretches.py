@@ -20,12 +20,15 @@ from packprep.schedule import Schedule, chain_schedules, select_packs, step_boun
 
 Planner = Callable[[np.ndarray, PlanConfig], Schedule]
 
+# The size of a stretch.
 MOST_PIECES = 2**22
-MOST_PACKS = 2**18
-FEWEST_STEPS = 16
-FEWEST_PACKS = 256
+_MOST_PACKS = 2**18
+_MOST_CELLS = 2**24  # packs times sources
+_FEWEST_STEPS = 24
+_FEWEST_PACKS = 256
 _MOST_STRETCHES = 128  # that are made for the sake of passes: each has a fixed cost
-_TRIES = 12
+
+_TRIES = 12  # at filling a stretch's last step
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,7 @@ def plan_stretches(
     draws: Draws, recipe: Recipe, config: PlanConfig, plan: Planner
 ) -> Iterator[Stretch]:
     plain = replace(config, weights=None, blend_by="tokens", total_tokens=None, total_steps=None)
-    chooses_steps = bool(config.waves) and config.scheduler == "balanced"
-    if not chooses_steps:  # the draws are in a good order already
+    if not chooses_steps(config):  # the draws are in a good order already
         plain = replace(plain, no_shuffle=True)
     step = _step_tokens(draws, recipe, plain, plan)
     steps_left, done = config.total_steps or math.inf, 0
@@ -51,18 +53,36 @@ def plan_stretches(
         ends = np.ceil((done + fewest * step) / recipe.pass_tokens) * recipe.pass_tokens
         steps = round(min((ends.min() - done) / step, most)) if config.limits_drift else most
         # The last stretch takes what is left, so that it is no sliver.
-        spare = max(fewest, steps // 4 * (not _packs_alike(config)))
+        spare = fewest if _packs_alike(config) else max(fewest, steps // 4)
         if last := steps_left < steps + spare:
             steps = int(steps_left)
         own = replace(plain, seed=seed_of_epoch(config.seed, number))
+        if config.limits_drift and (number or (steps + spare) * step < recipe.run_tokens):
+            own = replace(own, max_drift=_drift_within(steps, config.max_drift))
         cut = _Cut(draws, own, plan, steps, last)
-        ids, schedule = cut.fitted(step, spare) if chooses_steps else cut.counted()
-        if last:
+        ids, schedule = cut.fitted(step, spare) if chooses_steps(config) else cut.counted()
+        if schedule.steps > steps_left:
+            raise RowError(
+                ids[0],
+                f"its {draws.kept[ids[0]]:,} tokens need more steps than --total-steps leaves. "
+                "Raise that, or pass --overlong truncate or drop.",
+            )
+        if last and schedule.steps < steps:
             schedule = _spread_over(steps, schedule, own, plan)
         yield Stretch(schedule, ids, draws.take(len(ids)), replace(config, seed=own.seed))
         steps_left, done = steps_left - schedule.steps, done + int(schedule.lengths.sum())
         if not steps_left or not len(draws.peek(0)):
             return
+
+
+def chooses_steps(config: PlanConfig) -> bool:
+    """Whether the planner decides which samples share a step, and not the order of the draws."""
+    return bool(config.waves) and config.scheduler == "balanced"
+
+
+def _drift_within(steps: int, limit: float) -> float:
+    """A stretch's own mix is a little off the run's, which was measured to add about this much."""
+    return max(limit - 1.5 / steps / limit, limit / 2)
 
 
 def _packs_alike(config: PlanConfig) -> bool:
@@ -80,9 +100,8 @@ def _step_tokens(draws: Draws, recipe: Recipe, config: PlanConfig, plan: Planner
     """What a step holds, by a trial where it is cheap: some lengths cannot fill their packs."""
     if not _packs_alike(config):
         return recipe.step_tokens
-    lengths = np.minimum(
-        draws.kept[draws.peek(2**12 * config.seq_len, 2**16)], 2**6 * config.seq_len
-    )
+    ids = draws.peek(2**12 * config.seq_len, 2**16)
+    lengths = np.minimum(draws.kept[ids], 64 * config.seq_len)
     packs = plan(lengths, _pack_by_pack(config)).packs
     return int(lengths.sum()) / packs * config.packs_per_step
 
@@ -90,22 +109,20 @@ def _step_tokens(draws: Draws, recipe: Recipe, config: PlanConfig, plan: Planner
 def _step_range(recipe: Recipe, step: float, longest: int, config: PlanConfig) -> tuple[int, int]:
     """The fewest and the most steps of a stretch."""
     packs = step / config.seq_len if config.global_batch_size else config.packs_per_step
-    most = min(MOST_PIECES * recipe.tokens_per_piece / step, MOST_PACKS / packs)
+    most_packs = min(_MOST_PACKS, _MOST_CELLS / len(recipe.shares))
+    most = math.ceil(min(MOST_PIECES * recipe.tokens_per_piece / step, most_packs / packs))
     if not config.limits_drift:
-        most = math.ceil(max(most, config.window_steps * (config.no_shuffle and config.waves > 0)))
+        most = max(most, config.window_steps if chooses_steps(config) else 1)
         return -(-most // 4), most
-    most = max(most, FEWEST_STEPS)
-    # The mix of a stretch is itself off by 1 / sqrt(steps) of a shuffled step's error.
-    for_drift = FEWEST_STEPS / max(min(config.max_drift, 1), 0.1) ** 2
+    most = max(most, _FEWEST_STEPS)
+    for_drift = _FEWEST_STEPS / min(max(config.max_drift, 0.1), 1) ** 2
     tokens = max(recipe.run_tokens / _MOST_STRETCHES, 16 * longest)
-    return math.ceil(min(max(tokens / step, for_drift, FEWEST_PACKS / packs), most)), math.ceil(
-        most
-    )
+    return math.ceil(min(max(tokens / step, for_drift, _FEWEST_PACKS / packs), most)), most
 
 
 @dataclass(frozen=True)
 class _Cut:
-    """Where a stretch of about `steps` steps ends. If `strict`, it must have no more."""
+    """Where a stretch of about `steps` steps ends. If `strict`, only a lone draw may have more."""
 
     draws: Draws
     config: PlanConfig
@@ -124,10 +141,9 @@ class _Cut:
         taken = int(np.searchsorted(ends, wanted, side="right"))
         if not self.strict and taken < len(ids):  # a sample's pieces stay in one stretch
             whole = np.flatnonzero(ends[:taken] % per_step == 0)
-            taken = int(whole[-1]) + 1 if len(whole) else max(taken, 1)
-        if not taken:
-            raise self._too_long(ids[0])
-        return ids[:taken], self._plan(ids[:taken], self.config)
+            taken = int(whole[-1]) + 1 if len(whole) else taken
+        ids = ids[: max(taken, 1)]
+        return ids, self._plan(ids, self.config)
 
     def fitted(self, step_tokens: float, spare: int) -> tuple[np.ndarray, Schedule]:
         """Token-budget steps, with as many draws as keep the last of them full.
@@ -146,11 +162,7 @@ class _Cut:
         loose = not (self.strict or _packs_alike(config))
         least, most = self.steps * self.strict, self.steps + loose * (spare // 2)
         taken, schedule = self._search(ids, ends, tokens, config, least, most)
-        if schedule is not None:
-            return ids[:taken], schedule
-        if self.strict:
-            raise self._too_long(ids[0])
-        return ids[:1], self._plan(ids[:1], config)
+        return (ids[:taken], schedule) if schedule else (ids[:1], self._plan(ids[:1], config))
 
     def _search(
         self,
@@ -188,25 +200,14 @@ class _Cut:
         except RowError as error:
             raise RowError(ids[error.row], error.problem) from None
 
-    def _too_long(self, sample: int) -> RowError:
-        return RowError(
-            sample,
-            f"its {self.draws.kept[sample]:,} tokens need more steps than --total-steps leaves. "
-            "Raise that, or pass --overlong truncate or drop.",
-        )
-
 
 def _spread_over(steps: int, schedule: Schedule, config: PlanConfig, plan: Planner) -> Schedule:
     """Halve the fullest steps until there are enough: the next sample was too long to be drawn."""
-    if schedule.steps == steps:
-        return schedule
     bounds = step_bounds(schedule)
     parts = [select_packs(schedule, np.arange(*bounds[i : i + 2])) for i in range(schedule.steps)]
     parts = [replace(part, step=np.zeros_like(part.step)) for part in parts]
     while len(parts) < steps:
-        at = max(
-            range(len(parts)), key=lambda i: (len(parts[i].lengths) > 1, parts[i].lengths.sum())
-        )
+        at = int(np.argmax([part.lengths.sum() * (len(part.lengths) > 1) for part in parts]))
         whole, halves = parts[at], []
         for half in np.array_split(np.argsort(whole.sample_ids, kind="stable"), 2):
             own = plan(whole.lengths[half], config) if len(half) else None
