@@ -2,12 +2,15 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import oracle
 import pytest
 
-from packprep import PlanConfig
+from packprep import ConfigError, CorpusError, PlanConfig, make_schedule
+from packprep.drift import measure_drift
+from packprep.errors import RowError
 from packprep.planner.blend import plan_blend, stretches
 from packprep.schedule import join_schedules
 
@@ -88,3 +91,122 @@ def test_every_kind_of_run_blends(kind, total, monkeypatch):
         settings["weights"] = [rng.uniform(1, 3) for _ in sources]
         settings["blend_by"] = rng.choice(["tokens", "samples"])
     check_blend(sources, *blend_of(sources, seq_len=64, **settings))
+
+
+def lognormal(count, median, seed, spread=0.8):
+    lengths = np.random.default_rng(seed).lognormal(np.log(median), spread, count)
+    return lengths.astype(int).clip(1, 2048)
+
+
+def steps_by_piece(schedule):
+    return np.repeat(schedule.step, np.diff(schedule.bounds))
+
+
+def mix_error(steps, of_first, sizes, share):
+    return abs(np.bincount(steps, sizes * of_first) / np.bincount(steps, sizes) - share).mean()
+
+
+@pytest.mark.parametrize("by", ["tokens", "samples"])
+@pytest.mark.parametrize("kind", [{}, {"sync": "step"}, {"global_batch_size": 64}])
+def test_steps_are_nearer_the_mix_than_a_shuffles_at_little_cost(kind, by):
+    sources = [lognormal(20_000, 40, 0), lognormal(300, 700, 1)]
+    layout = {"seq_len": 2048, "dp": 4, "crossover": 2048, **kind}
+    schedule, _, _ = blend_of(sources, weights=(7, 3), blend_by=by, total_steps=100, **layout)
+    steps, of_first = steps_by_piece(schedule), schedule.sample_ids < 20_000
+    sizes = schedule.lengths if by == "tokens" else np.ones(len(steps))
+    order = np.random.default_rng(0).permutation(len(steps))
+    shuffled_steps = steps
+    if "global_batch_size" not in kind:
+        shuffled_steps = np.cumsum(schedule.lengths[order]) * 100 // (schedule.lengths.sum() + 1)
+    shuffled = mix_error(shuffled_steps, of_first[order], sizes[order], 0.7)
+    assert mix_error(steps, of_first, sizes, 0.7) < shuffled / 2
+
+    config = PlanConfig(**layout)
+    ours = oracle.score(schedule, config)
+    plain = oracle.score(make_schedule(schedule.lengths, config), config)
+    assert ours["efficiency"] > plain["efficiency"] - 0.015
+    if "global_batch_size" not in kind:
+        assert ours["fill"] > 0.995
+        assert measure_drift(schedule)[0] < 1.03
+
+
+@pytest.mark.parametrize("kind", [{}, {"global_batch_size": 100}])
+def test_passes_follow_each_other_each_in_a_new_order(kind):
+    sources = [lognormal(30_000, 200, 0), lognormal(1500, 200, 1)]
+    schedule, uses, _ = blend_of(
+        sources, seq_len=2048, dp=4, weights=(2, 1), total_steps=150, **kind
+    )
+    steps = steps_by_piece(schedule)
+    assert uses[30_000:].min() >= 3
+    passes = np.array([steps[schedule.sample_ids == i][:3] for i in range(30_000, 31_500)]).T
+    for before, after in pairwise(passes):
+        assert np.quantile(before, 0.97) <= np.quantile(after, 0.03)
+        assert abs(np.corrcoef(before, after)[0, 1]) < 0.3
+    # The large source gives a subset from all over it.
+    assert uses[:30_000].max() == 1
+    assert np.ptp(uses[:30_000].reshape(10, -1).mean(axis=1)) < 0.06
+
+
+@pytest.mark.parametrize("kind", [{"global_batch_size": 6}, {"window": 3}])
+def test_no_shuffle_keeps_each_sources_order(kind):
+    sources = [lognormal(3000, 100, 0), lognormal(1500, 400, 1)]
+    settings = {"seq_len": 2048, "weights": (1, 1), "total_tokens": 400_000, **kind}
+    schedule, uses, _ = blend_of(sources, no_shuffle=True, **settings)
+    step = np.zeros(4500, int)
+    step[schedule.sample_ids] = steps_by_piece(schedule)
+    for span in np.split(np.arange(4500), [3000]):
+        assert (np.diff(uses[span]) <= 0).all()
+        own = step[span][uses[span] > 0]
+        assert (np.maximum.accumulate(own) - own).max() < kind.get("window", 1)
+
+
+def test_a_blend_depends_on_the_seed_and_not_on_the_workers(monkeypatch):
+    monkeypatch.setattr(stretches, "MOST_PIECES", 500)
+    sources = [lognormal(2000, 100, 0), lognormal(50, 400, 1)]
+    settings = {"seq_len": 2048, "weights": (1, 1), "total_steps": 90}
+    one, three, other = (
+        oracle.steps_of(blend_of(sources, workers, seed=seed, **settings)[0])
+        for workers, seed in [(1, 2**64 - 1), (3, 2**64 - 1), (1, 1)]
+    )
+    assert one == three != other
+
+
+def test_uses_can_be_read_first_and_a_tiny_source_repeats_often():
+    config = PlanConfig(seq_len=64, micro_batches=64, total_tokens=7 * 50_000)
+    blend = plan_blend([3, 0, 4], [0, 3], config, 1)
+    assert blend.uses.tolist() == [50_000, 0, 50_000]
+    assert sum(int(part.lengths.sum()) for part in blend.parts) == 7 * 50_000
+
+
+@pytest.mark.parametrize("kind", ["budget", "unpacked"])
+def test_total_steps_is_exact_when_the_next_sample_would_pass_it(kind):
+    sources = [[30] * 9, [64 * 8 * 20]]
+    settings = KINDS[kind] | {"weights": (1, 30), "total_steps": 5, "overlong": "split"}
+    schedule, uses, _ = blend_of(sources, seq_len=64, **settings)
+    assert [bool(oracle.pieces_in(step)) for step in oracle.steps_of(schedule)] == [True] * 5
+    assert uses[-1] == 0
+    assert uses.sum() == len(schedule.lengths)
+
+
+@pytest.mark.parametrize(
+    "second, settings, error, words",
+    [
+        ([0, 0], {"weights": (1, 1)}, CorpusError, "Source 2: nothing to blend"),
+        ([], {"total_steps": 3}, CorpusError, "Source 2: nothing to blend"),
+        ([99], {"total_steps": 3, "overlong": "drop"}, CorpusError, "dropped as overlong"),
+        ([5, 99], {"total_steps": 3}, RowError, "sample 3: 99 tokens do not fit"),
+        ([5], {"total_tokens": 2**62}, ConfigError, "--total-tokens 4611686018427387904 needs"),
+        ([5], {"total_steps": 2**31 - 1}, ConfigError, "--total-steps 2147483647 needs"),
+        ([5], {"weights": (1e308, 1e-308)}, ConfigError, "To use every sample once"),
+        ([5], {"total_tokens": 4}, ConfigError, "less than the first sample"),
+        (
+            [9999],
+            {"total_steps": 2, "weights": (1, 1e6), "overlong": "split"},
+            RowError,
+            "sample 2: its 9,999 tokens need more steps",
+        ),
+    ],
+)
+def test_a_blend_that_cannot_be_planned_is_refused(second, settings, error, words):
+    with pytest.raises(error, match=words):
+        blend_of([np.array([9, 9]), np.array(second, int)], seq_len=64, **settings)

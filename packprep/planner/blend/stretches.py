@@ -21,7 +21,7 @@ from packprep.schedule import Schedule, chain_schedules, select_packs, step_boun
 Planner = Callable[[np.ndarray, PlanConfig], Schedule]
 
 # The size of a stretch.
-MOST_PIECES = 2**22
+MOST_PIECES = 2**21
 _MOST_PACKS = 2**18
 _MOST_CELLS = 2**24  # packs times sources
 _FEWEST_STEPS = 24
