@@ -27,11 +27,11 @@ def override(earlier: Settings, later: Settings) -> dict[str, Any]:
     kept = {name: value for name, value in earlier.items() if name not in replaced}
     # A calibrated model has more costs than the crossover, and they give way one by one.
     for name in _CALIBRATED:
-        if name in kept and "model" in later and getattr(_cost(later["model"]), name) is not None:
+        if name in kept and "model" in later and getattr(read_cost(later["model"]), name) is not None:
             del kept[name]
         if name in later and "model" in kept:
             without: dict[str, Any] = {name: None}
-            kept["model"] = replace(_cost(kept["model"]), **without)
+            kept["model"] = replace(read_cost(kept["model"]), **without)
     return kept | dict(later)
 
 
@@ -50,7 +50,7 @@ def make_config(settings: Settings) -> PlanConfig:
     if "seq_len" not in fields:
         raise ConfigError(f"Missing option '--seq-len'. Give it, {flag(PER_RANK)} or a --preset.")
     if "model" in fields:  # a config cannot tell a default from the same value typed out
-        model = fields["model"] = _cost(fields["model"])
+        model = fields["model"] = read_cost(fields["model"])
         for name in "crossover", *_CALIBRATED:
             if (cost := getattr(model, name)) is not None and fields.pop(name, cost) != cost:
                 problems.append(f"--model sets {flag(name)}. Give only one of the two.")
@@ -63,7 +63,7 @@ def make_config(settings: Settings) -> PlanConfig:
     return config
 
 
-def _cost(model: Any) -> ModelCost:
+def read_cost(model: Any) -> ModelCost:
     from packprep.model import read_model
 
     return model if isinstance(model, ModelCost) else read_model(model)
