@@ -1,15 +1,11 @@
 """`packprep export`."""
 
-from pathlib import Path
-
 import click
 
 
 @click.command(short_help="Write a plan's packs for Megatron-Bridge or TRL.")
-@click.argument("plan", type=click.Path(path_type=Path))
-@click.option(
-    "-o", "--output", required=True, type=click.Path(path_type=Path), help="The folder to write."
-)
+@click.argument("plan")
+@click.option("-o", "--output", required=True, metavar="PATH", help="The local folder to write.")
 @click.option(
     "--format",
     required=True,
@@ -31,18 +27,21 @@ import click
 )
 @click.option("--force", is_flag=True, help="Replace the export in the folder.")
 def export(
-    plan: Path, output: Path, format: str, corpus: tuple[str, ...], pad_id: int | None, force: bool
+    plan: str, output: str, format: str, corpus: tuple[str, ...], pad_id: int | None, force: bool
 ) -> None:
     """Write PLAN's packs in another trainer's format, and say what that format cannot keep."""
     from packprep.export.convert import export_plan
     from packprep.progress import progress
+    from packprep.store.files import is_remote, locate
     from packprep.store.plan import Plan
 
+    if is_remote(folder := locate(output)):
+        raise click.UsageError(f"{output}: an export is written to a disk. Copy it from there.")
     opened = Plan(plan)
     with progress("Exporting", "packs", opened.manifest.counts.packs) as advance:
         summary = export_plan(
             opened,
-            output,
+            folder,
             format,
             corpus=corpus or None,
             pad_id=pad_id,

@@ -42,6 +42,9 @@ def assert_same(batch, wanted, whole=True):
         own = getattr(batch, name)
         if name in TOKEN_FIELDS and not whole:
             assert own is None
+        elif name == "extras":
+            assert own.keys() == value.keys()
+            assert all(torch.equal(own[key].cpu(), value[key]) for key in value)
         elif torch.is_tensor(value):
             assert own.dtype == value.dtype
             assert torch.equal(own.cpu(), value), name

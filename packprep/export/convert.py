@@ -1,6 +1,5 @@
 """Stream a plan into a target format, one record batch at a time."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +18,9 @@ from packprep.schedule import Schedule, select_packs
 from packprep.store.discovery import Paths
 from packprep.store.manifest import Manifest
 from packprep.store.mapped import PieceTokens
-from packprep.store.plan import Plan, ShardFile
+from packprep.store.plan import Plan
 from packprep.store.samples import IGNORE
+from packprep.store.shard import ShardFile
 
 TARGETS: dict[str, Callable[[Manifest, int | None], Target]] = {"bridge": Bridge, "trl": Trl}
 
@@ -44,7 +44,7 @@ def export_plan(
             "Plan the corpus itself."
         )
     plan.find_corpus(corpus)
-    folder = Path(os.path.expanduser(folder)).absolute()
+    folder = folder.absolute()
     waves: set[int] = set()
     with replacing(folder, force, {"format": format, "plan_id": manifest.plan_id}) as new:
         for number in range(len(manifest.shards)):
@@ -59,11 +59,11 @@ def export_plan(
 def _convert(
     plan: Plan, shard: ShardFile, target: Target, advance: Callable[[int], None]
 ) -> Iterator[pa.RecordBatch]:
+    shard.fetch_all()
     for batch in range(len(shard)):
-        rows = shard.rows(batch)
-        packs = rows.schedule
+        packs = shard.rows(batch).schedule
         _check_fit(plan, packs, target)
-        tokens = plan.read_rows(shard, batch, rows, 0, packs.packs)
+        tokens = plan.read_batch(shard, batch)
         advance(packs.packs)
         if plan.manifest.settings.dynamic_cp:  # rows have no ranks, so there is no place to hold
             packs = select_packs(packs, np.flatnonzero(np.diff(packs.bounds)))

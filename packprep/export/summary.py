@@ -15,6 +15,11 @@ def summarize(manifest: Manifest, target: Target, folder: Path, waves: set[int])
     micro_batches = max(round(rows / counts.steps / config.dp / config.wave_multiple), 1)
     micro_batches *= config.wave_multiple
     notes = [*_order(manifest, target, waves), *_fillers(manifest), *target.notes()]
+    if config.keep_columns:
+        notes.append(
+            f"Lost: the kept columns ({', '.join(config.keep_columns)}). {target.name}'s format "
+            "has no place for them, so every target counts the same. Only PackedReader gives them."
+        )
     steps, left = divmod(rows, micro_batches * config.dp)
     if left:
         notes.append(f"The end: {target.last_step} the last {counted(left, 'row')}.")

@@ -1,7 +1,7 @@
 """What a reader yields: steps, and their micro-batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from packprep.errors import ConfigError
 from packprep.store.samples import IGNORE
 
-TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids"
+TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids", "extras"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +39,8 @@ class Batch:
 
     cp_layout: str = "whole"
     dynamic_cp: bool = False
+    # The kept columns, by name. Each slot has its label's value, or 0 where it has no target.
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def as_hf(self) -> dict[str, Any]:
         """Keyword arguments for a Hugging Face causal model, whose `.loss` is then the sum."""
@@ -85,6 +87,8 @@ def changed(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor], **fiel
     for name, value in vars(batch).items():
         if name not in fields and torch.is_tensor(value):
             fields[name] = change(value)
+    if "extras" not in fields and batch.extras:
+        fields["extras"] = {name: change(value) for name, value in batch.extras.items()}
     return replace(batch, **fields)
 
 

@@ -2,6 +2,8 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from threading import Lock
@@ -11,7 +13,7 @@ import torch
 
 from packprep import __version__
 from packprep.config import PlanConfig
-from packprep.errors import ConfigError, PlanError
+from packprep.errors import ConfigError, PackprepError, PlanError
 from packprep.runtime.batch import TOKEN_FIELDS, Batch, Step
 from packprep.runtime.elastic import check_fit, resized
 from packprep.runtime.groups import CpGroups, ParallelGroups, cp_groups
@@ -19,13 +21,17 @@ from packprep.runtime.job import Claims, Job
 from packprep.runtime.loaders import Direct, Outgoing, Rerouter
 from packprep.runtime.messages import Message
 from packprep.runtime.options import Options
+from packprep.runtime.prefetch import prefetched
 from packprep.runtime.ranks import place_from_groups, place_from_numbers
-from packprep.runtime.share import Share, pack_columns, slot_columns, without_rows
+from packprep.runtime.share import Share, by_step, pack_columns, slot_columns, without_values
 from packprep.runtime.tensors import Staged, find_device, stage
 from packprep.runtime.wire import message_of
+from packprep.schedule import step_bounds
 from packprep.store.discovery import Paths
-from packprep.store.manifest import MANIFEST
+from packprep.store.files import is_remote, locate
+from packprep.store.manifest import MANIFEST, read_manifest
 from packprep.store.plan import Plan
+from packprep.store.samples import KEPT
 
 
 @dataclass(frozen=True)
@@ -83,12 +89,11 @@ class Feed:
     def _open(self, folder: str | os.PathLike[str], corpus: Paths | None) -> Claims:
         """A rank that does not read needs no plan, and learns the facts from the others."""
         claims: dict[str, Any] = {"the release of packprep": __version__}
-        if not self._reads and not os.path.exists(
-            os.path.join(os.path.expanduser(folder), MANIFEST)
-        ):
+        place = locate(folder)
+        if not self._reads and (is_remote(place) or not os.path.exists(place / MANIFEST)):
             return claims
         plan = Plan(folder) if self._reads else None
-        manifest = plan.manifest if plan else Plan.manifest_in(folder)
+        manifest = plan.manifest if plan else read_manifest(place)
         claims |= {"the plan": manifest.plan_id, "_settings": manifest.settings.to_json()}
         claims |= {"_epoch_steps": manifest.epoch_steps, "_cp_sizes": manifest.cp_sizes}
         if plan is None:
@@ -114,11 +119,8 @@ class Feed:
         plain: bool,
         device: torch.device | str | int | None,
     ) -> Claims:
-        options, planned, sizes = (
-            self.options,
-            self.planned,
-            (numbers["dp_size"], numbers["cp_size"]),
-        )
+        options, planned = self.options, self.planned
+        sizes = numbers["dp_size"], numbers["cp_size"]
         if plain:
             ranks = numbers["dp_rank"] or 0, numbers["cp_rank"] or 0
             place = place_from_numbers(planned, ranks, sizes, options.elastic)
@@ -172,6 +174,26 @@ class Feed:
         if self._rerouter:
             self._rerouter.vouched_for = first % self.steps
 
+    def ahead(self, first: int) -> Generator[Prepared, None, None]:
+        """The steps from this one on, prepared in the background."""
+        direct, options = self._direct, self.options
+        if direct is None or options.reroute or options.broadcast:
+            yield from prefetched(self.prepare, range(first, self.steps), options.prefetch)
+            return
+        with closing(prefetched(self._prepare_run, direct.runs(first), options.prefetch)) as runs:
+            for run in runs:
+                yield from run
+
+    def _prepare_run(self, steps: range) -> Iterable[Prepared]:
+        assert self._direct
+        try:
+            with self._lock:
+                return self._ready(self._direct.load(steps.start, len(steps)))
+        except PackprepError as error:
+            if isinstance(error.__cause__, OSError):  # no step can be reached
+                raise
+            return map(self.prepare, steps)  # so that those before a damaged one are still run
+
     def prepare(self, index: int) -> Prepared:
         """All that needs no collective."""
         direct = self._direct
@@ -180,7 +202,7 @@ class Feed:
                 return self._rerouter.prepare(index)
             if direct and self.options.broadcast:
                 return message_of(lambda: direct.load(index).to_message(index))
-            return self._ready(direct.load(index)) if direct else None
+            return self._ready(direct.load(index))[0] if direct else None
 
     def finish(self, index: int, prepared: Prepared) -> Step:
         rerouter = self._rerouter
@@ -189,27 +211,14 @@ class Feed:
             if self.options.broadcast:
                 prepared = message_of(lambda: rerouter.finish(outgoing).to_message(index))
             else:
-                prepared = self._ready(rerouter.finish(outgoing))
+                (prepared,) = self._ready(rerouter.finish(outgoing))
         if not isinstance(prepared, Ready):
             assert not isinstance(prepared, Outgoing)
             whole = any(self._whole_stages)
-            message = self.job.relay(prepared, lambda own: own if whole else without_rows(own))
-            prepared = self._ready(Share.from_message(message, index))
-        fields = zip(
-            prepared.staged.by_batch(), prepared.max_seqlens, prepared.cp_sizes, strict=True
-        )
-        absent: dict[str, Any] = dict.fromkeys(TOKEN_FIELDS)
-        batches = [
-            Batch(
-                **(absent | tensors),
-                max_seqlen=max_seqlen,
-                cp_size=size,
-                cp_group=self.cp_groups.get(size),
-                cp_layout=self.options.cp_layout,
-                dynamic_cp=self.config.dynamic_cp,
-            )
-            for tensors, max_seqlen, size in fields
-        ]
+            message = self.job.relay(prepared, lambda own: own if whole else without_values(own))
+            (prepared,) = self._ready(Share.from_message(message, index))
+        fields = prepared.staged.by_batch(), prepared.max_seqlens, prepared.cp_sizes
+        batches = list(map(self._batch, *fields))
         epoch = bisect_right(self._epoch_ends, index)
         step = Step(
             index, batches, prepared.loss_tokens, self.config.ranks, epoch, self._whole_stages
@@ -217,12 +226,33 @@ class Feed:
         step._padded_sums = prepared.padded_sums
         return step
 
-    def _ready(self, share: Share) -> Ready:
-        columns, max_seqlens = pack_columns(share.schedule, self._fixed)
-        columns |= slot_columns(share, self.rank, self.options.cp_layout, self.options.pad_id)
-        sizes = share.schedule.cp_size.tolist()
-        sums = share.padded_sums(self.rank)
-        return Ready(stage(columns, self.device), max_seqlens, sizes, share.loss_tokens, sums)
+    def _batch(self, tensors: dict[str, Any], max_seqlen: int, cp_size: int) -> Batch:
+        if "tokens" in tensors:
+            tensors["extras"] = {
+                name: tensors.pop(KEPT + name) for name in self.config.keep_columns
+            }
+        else:
+            tensors |= dict.fromkeys(TOKEN_FIELDS)
+        return Batch(
+            **tensors,
+            max_seqlen=max_seqlen,
+            cp_size=cp_size,
+            cp_group=self.cp_groups.get(cp_size),
+            cp_layout=self.options.cp_layout,
+            dynamic_cp=self.config.dynamic_cp,
+        )
+
+    def _ready(self, share: Share) -> list[Ready]:
+        options, kept = self.options, self.config.keep_columns
+        columns, longest = pack_columns(share.schedule, self._fixed)
+        columns |= slot_columns(share, self.rank, options.cp_layout, options.pad_id, kept)
+        sizes, bounds = share.schedule.cp_size.tolist(), step_bounds(share.schedule).tolist()
+        packs, sums = map(slice, bounds, bounds[1:]), share.padded_sums(self.rank)
+        steps = zip(by_step(columns, bounds), packs, share.loss_tokens, sums, strict=True)
+        return [
+            Ready(stage(own, self.device), longest[at], sizes[at], loss_tokens, padded_sums)
+            for own, at, loss_tokens, padded_sums in steps
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         """For another process, which has neither these groups nor this device."""

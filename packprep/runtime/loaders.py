@@ -3,7 +3,7 @@
 `prepare` may run in the background and issues no collective. `finish` runs in the caller's thread.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -21,7 +21,13 @@ from packprep.runtime.messages import Message, attempt, shared_error
 from packprep.runtime.routes import NOBODY, Route, all_gather_route, all_to_all_route
 from packprep.runtime.share import Share
 from packprep.runtime.slots import CpLayout, packs_on, runs_on, with_dummies
-from packprep.runtime.sources import LABEL, Dataset, rows_from_plan, rows_from_samples
+from packprep.runtime.sources import (
+    LABEL,
+    Dataset,
+    blank_values,
+    values_from_plan,
+    values_from_samples,
+)
 from packprep.schedule import Schedule
 from packprep.store.checksums import scramble
 from packprep.store.plan import Plan, StoredStep
@@ -30,23 +36,26 @@ from packprep.store.samples import IGNORE
 Transport = Literal["all_to_all", "all_gather"]
 Owner = Callable[[int], int] | Sequence[int] | np.ndarray
 
-# The head of a rerouted message, as rows of one uint64 each.
+# A rerouted message has a row for each token. Its head is rows that begin with one uint64 each.
 _FAILED, _NEXT_DIGEST, _TARGETS = range(3)
 _HEAD = 3
+
+RUN_SLOTS = 2**18
+_RUN_STEPS = 64
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A step as it runs. Its sample ids number the stored pieces, and are -1 for dummies."""
+    """Steps as they run. The sample ids number the stored pieces, and are -1 for dummies."""
 
     stored: StoredStep
     schedule: Schedule
 
-    def share(self, rank: int, rows: np.ndarray) -> Share:
+    def share(self, rank: int, values: np.ndarray) -> Share:
         own, planned = packs_on(rank, self.schedule), self.stored.schedule
         ids, offsets = np.append(planned.sample_ids, -1), np.append(planned.sample_offsets, 0)
         own = replace(own, sample_ids=ids[own.sample_ids], sample_offsets=offsets[own.sample_ids])
-        return Share(own, rows, self.stored.step_loss_tokens)
+        return Share(own, values, self.stored.step_loss_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +66,21 @@ class Direct:
     cp_layout: CpLayout
     fixed_shapes: bool
 
-    def layout(self, index: int, whole: bool) -> Layout:
+    def runs(self, first: int) -> Iterator[range]:
+        """The steps from this one on, in runs to load together: small steps cost mostly calls."""
+        manifest = self.plan.manifest
+        counts, config = manifest.counts, manifest.settings
+        size = RUN_SLOTS * counts.steps * config.dp // (counts.packs * config.seq_len)
+        size = min(max(size, 1), _RUN_STEPS) if self.config == config else 1
+        while first < counts.steps:
+            run = range(first, min(first + size, self.plan.shard_end(first)))
+            yield run
+            first = run.stop
+
+    def layout(self, index: int, whole: bool, count: int = 1) -> Layout:
         """Unless `whole`, it may leave out the packs of other ranks."""
         elastic = self.config != self.plan.manifest.settings
-        stored = self.plan.step(index, None if whole or elastic else self.rank)
+        stored = self.plan.step(index, None if whole or elastic else self.rank, count)
         planned = stored.schedule
         if elastic:
             schedule = rebalance(planned, self.config)
@@ -68,14 +88,14 @@ class Direct:
             schedule = replace(planned, sample_ids=np.arange(len(planned.lengths)))
         return Layout(stored, with_dummies(schedule, self.config, self.fixed_shapes))
 
-    def load(self, index: int) -> Share:
-        layout = self.layout(index, whole=False)
+    def load(self, index: int, count: int = 1) -> Share:
+        layout = self.layout(index, False, count)
         own = packs_on(self.rank, layout.schedule)
-        rows = rows_from_plan(self.plan, layout.stored, own.sample_ids[own.lengths > 0])
+        values = values_from_plan(self.plan, layout.stored, own.sample_ids[own.lengths > 0])
         if self.cp_layout != "whole" and own.cp_size.max() > 1:
             needed = runs_on(self.rank, own, self.cp_layout).rows(bounds_of(own.lengths))
-            rows = rows.take(needed, axis=0)
-        return layout.share(self.rank, rows)
+            values = values.take(needed, axis=1)
+        return layout.share(self.rank, values)
 
 
 @dataclass(frozen=True)
@@ -131,12 +151,14 @@ class Rerouter:
         sizes = stored.schedule.lengths[pieces]
         loaded = attempt(lambda: self._load(stored, pieces))
         error = loaded if isinstance(loaded, Exception) else None
-        rows = np.zeros((sizes.sum(), 2), np.int32) if isinstance(loaded, Exception) else loaded
+        config = self._direct.config
+        values = blank_values(config, sizes.sum()) if isinstance(loaded, Exception) else loaded
         packs = np.searchsorted(stored.schedule.bounds, pieces, side="right") - 1
-        counts = row_sums(rows[:, LABEL] != IGNORE, bounds_of(sizes))
+        counts = row_sums(values[LABEL] != IGNORE, bounds_of(sizes))
         targets = np.bincount(packs, counts, stored.schedule.packs).astype(np.int64)
         head[_FAILED], head[_TARGETS] = error is not None, _weighted_sum(targets)
-        rows = np.concatenate([head.view(np.int32).reshape(-1, 2), rows])
+        rows = np.zeros((_HEAD + values.shape[1], len(values)), np.int32)
+        rows[:_HEAD, :2], rows[_HEAD:] = head.view(np.int32).reshape(-1, 2), values.T
         return Outgoing(index, routing, rows.take(routing.route.send, axis=0), targets, error)
 
     def finish(self, outgoing: Outgoing) -> Share:
@@ -147,10 +169,12 @@ class Rerouter:
         assert outgoing.message is not None
         route = routing.route
         if self._transport == "all_gather":
-            rows = wire.all_gather(self._group, outgoing.message).reshape(-1, 2)
+            rows = wire.all_gather(self._group, outgoing.message)
+            rows = rows.reshape(-1, rows.shape[-1])
         else:
             rows = wire.all_to_all(self._group, outgoing.message, route.sent, route.received)
-        heads = rows.view(np.uint64)[bounds_of(route.received)[:-1, None] + np.arange(_HEAD), 0]
+        places = bounds_of(route.received)[:-1, None] + np.arange(_HEAD)
+        heads = np.ascontiguousarray(rows[places, :2]).view(np.uint64)[..., 0]
         if heads[:, _FAILED].any():
             everyone.agree(lambda: _raised(outgoing.error or {}))
         if heads[:, _TARGETS].sum() != _weighted_sum(routing.layout.stored.loss_tokens):
@@ -158,15 +182,15 @@ class Rerouter:
         digests = heads[:, _NEXT_DIGEST]
         if digests[0] and (digests == digests[0]).all():
             self.vouched_for = self._after(outgoing.index)
-        return routing.layout.share(self._direct.rank, rows.take(route.keep, axis=0))
+        return routing.layout.share(self._direct.rank, rows.take(route.keep, axis=0).T)
 
     def _after(self, index: int) -> int:
         return (index + 1) % self._direct.plan.manifest.counts.steps
 
     def _load(self, stored: StoredStep, pieces: np.ndarray) -> np.ndarray:
         if self._samples is None:
-            return rows_from_plan(self._direct.plan, stored, pieces)
-        return rows_from_samples(self._samples, self._direct.plan, stored, pieces)
+            return values_from_plan(self._direct.plan, stored, pieces)
+        return values_from_samples(self._samples, self._direct.plan, stored, pieces)
 
     def _routing(self, index: int) -> _Routing:
         ahead, direct = self._ahead, self._direct

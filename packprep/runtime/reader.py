@@ -22,7 +22,6 @@ from packprep.runtime.feed import Feed
 from packprep.runtime.groups import ParallelGroups
 from packprep.runtime.loaders import Owner, Transport
 from packprep.runtime.options import Options
-from packprep.runtime.prefetch import prefetched
 from packprep.runtime.slots import CpLayout
 from packprep.runtime.sources import Dataset
 from packprep.runtime.state import make_state, saved_step
@@ -78,7 +77,7 @@ class PackedReader(IterableDataset[Step]):
         )
         numbers = {"dp_rank": dp_rank, "cp_rank": cp_rank, "dp_size": dp_size, "cp_size": cp_size}
         self._feed = Feed(plan, corpus, options, groups, numbers, device)
-        self._folder, self._next, self._exhausted = os.fspath(plan), 0, False
+        self._folder, self._next, self._exhausted = str(plan), 0, False
         # In a DataLoader's worker: whether the position is its own turn, and its loop is under way.
         self._in_turn = self._unfinished = False
         self._name = uuid.uuid4().hex
@@ -117,9 +116,8 @@ class PackedReader(IterableDataset[Step]):
     def _steps(self) -> Iterator[Step]:
         feed = self._feed
         while (due := self._next) < len(self):
-            steps = range(due, len(self))
-            with closing(prefetched(feed.prepare, steps, feed.options.prefetch)) as prepared:
-                for index in steps:
+            with closing(feed.ahead(due)) as prepared:
+                for index in range(due, len(self)):
                     step = feed.finish(index, next(prepared))
                     self._next = index + 1
                     yield step
@@ -139,10 +137,8 @@ class PackedReader(IterableDataset[Step]):
         feed.start(self._next)
         for index in range(self._next, len(self), stride):
             step = feed.finish(index, feed.prepare(index))
-            step._on_first_use, self._next = (
-                partial(_adopt, self._name),
-                min(index + stride, len(self)),
-            )
+            step._on_first_use = partial(_adopt, self._name)
+            self._next = min(index + stride, len(self))
             yield step
         self._exhausted, self._unfinished = True, False
 

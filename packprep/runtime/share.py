@@ -1,38 +1,41 @@
-"""One rank's share of a step, as it travels and as the arrays of its batches. No torch."""
+"""One rank's share of some steps, as it travels and as the arrays of its batches."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from packprep.errors import ConfigError
-from packprep.ragged import bounds_of, ranges, row_maxima
+from packprep.ragged import bounds_of, ranges, row_maxima, row_sums
 from packprep.runtime.messages import Message
 from packprep.runtime.slots import DUMMY_ID, CpLayout, lay_out
-from packprep.schedule import Schedule
-from packprep.store.samples import IGNORE
+from packprep.runtime.sources import EXTRAS, LABEL, TOKEN
+from packprep.schedule import Schedule, step_bounds
+from packprep.store.samples import IGNORE, KEPT
 
-Columns = dict[
-    str, tuple[Any, list[int]]
-]  # an array or a tensor, and how many belong to each batch
+# Each is an array or a tensor, and how many of its values belong to each batch.
+Columns = dict[str, tuple[Any, list[int]]]
 
 
 @dataclass(frozen=True)
 class Share:
     schedule: Schedule  # of this rank's packs, with their dummy pieces
-    rows: np.ndarray | None  # a token and its label for each real slot; None for lengths alone
-    loss_tokens: int
+    values: np.ndarray | None  # of the real slots, as sources give them; None for lengths alone
+    loss_tokens: list[int]  # by step
 
-    def padded_sums(self, rank: int) -> tuple[int, int]:
-        """Of the real pieces' padded lengths and their squares, in the packs that `rank` leads."""
+    def padded_sums(self, rank: int) -> list[tuple[int, int]]:
+        """By step: of real pieces' padded lengths and their squares, in packs that `rank` leads."""
         own = self.schedule
         counted = np.repeat(own.rank == rank, np.diff(own.bounds)) & (own.lengths > 0)
-        padded = own.padded_lengths[counted].astype(np.int64)
-        return int(padded.sum()), int(padded @ padded)
+        padded, bounds = own.padded_lengths.astype(np.int64) * counted, own.bounds[step_bounds(own)]
+        sums = (row_sums(padded**power, bounds).tolist() for power in (1, 2))
+        return list(zip(*sums, strict=True))
 
     def to_message(self, index: int) -> Message:
-        rows = {} if self.rows is None else {"rows": self.rows}
-        return Message({"step": index, "loss_tokens": self.loss_tokens}, vars(self.schedule) | rows)
+        arrays = vars(self.schedule) | ({} if self.values is None else {"values": self.values})
+        return Message({"step": index, "loss_tokens": self.loss_tokens}, arrays)
 
     @classmethod
     def from_message(cls, message: Message, index: int) -> Self:
@@ -41,8 +44,8 @@ class Share:
                 f"This rank asked for step {index}, and the rank that reads sent step {sent}. With "
                 "broadcast=True, every rank must ask for the same steps."
             )
-        schedule = Schedule(**without_rows(message).arrays)
-        return cls(schedule, message.arrays.get("rows"), message.values["loss_tokens"])
+        schedule = Schedule(**without_values(message).arrays)
+        return cls(schedule, message.arrays.get("values"), message.values["loss_tokens"])
 
 
 @dataclass(frozen=True)
@@ -51,23 +54,44 @@ class FixedShape:
     max_seqlen: int
 
 
-def without_rows(message: Message) -> Message:
-    arrays = {name: array for name, array in message.arrays.items() if name != "rows"}
+def without_values(message: Message) -> Message:
+    arrays = {name: array for name, array in message.arrays.items() if name != "values"}
     return replace(message, arrays=arrays)
 
 
-def slot_columns(share: Share, rank: int, layout: CpLayout, pad_id: int) -> Columns:
-    slots = lay_out(rank, share.schedule, layout)
+def slot_columns(
+    share: Share, rank: int, layout: CpLayout, pad_id: int, kept: Sequence[str]
+) -> Columns:
+    slots, values = lay_out(rank, share.schedule, layout), share.values
     arrays = {"padding_mask": slots.padding_mask}
-    if share.rows is not None:
+    if values is not None:
         real = ~slots.padding_mask
-        tokens, labels = (np.full(len(real), value, np.int64) for value in (pad_id, IGNORE))
-        tokens[real], labels[real] = share.rows.T
-        arrays |= {"tokens": tokens, "labels": labels, "piece_ids": slots.piece_ids}
-        arrays |= {"loss_mask": (labels != IGNORE).astype(np.float32)}
-        arrays |= {"position_ids": slots.position_ids}
+
+        def spread(own: np.ndarray, blank: int, kind: type) -> np.ndarray:
+            if len(own) == len(real):
+                return own.astype(kind)
+            column: np.ndarray = np.full(len(real), blank, kind)
+            column[real] = own
+            return column
+
+        arrays["tokens"] = spread(values[TOKEN], pad_id, np.int64)
+        arrays["labels"] = spread(values[LABEL], IGNORE, np.int64)
+        arrays["loss_mask"] = spread(values[LABEL] != IGNORE, 0, np.float32)
+        arrays |= {"position_ids": slots.position_ids, "piece_ids": slots.piece_ids}
+        for name, bits in zip(kept, values[EXTRAS:], strict=True):
+            arrays[KEPT + name] = spread(bits.view(np.float32), 0, np.float32)
     sizes = np.diff(slots.bounds).tolist()
     return {name: (array, sizes) for name, array in arrays.items()}
+
+
+def by_step(columns: Columns, bounds: list[int]) -> Iterator[Columns]:
+    """Step i has the batches from `bounds[i]` to `bounds[i + 1]`."""
+    starts = [[0, *accumulate(sizes)] for _, sizes in columns.values()]
+    for first, stop in pairwise(bounds):
+        yield {
+            name: (array[at[first] : at[stop]], sizes[first:stop])
+            for (name, (array, sizes)), at in zip(columns.items(), starts, strict=True)
+        }
 
 
 def pack_columns(schedule: Schedule, fixed: FixedShape | None = None) -> tuple[Columns, list[int]]:

@@ -1,6 +1,7 @@
 """Where pieces' tokens come from: the plan, or the trainer's own dataset.
 
-Both give *rows*: one int32 pair of token and label for each token, piece after piece.
+Both give *values*: an int32 array with a column for each token, piece after piece. Its rows are
+the token, its label, and the float32 bits of each kept column at that label, or 0 without one.
 """
 
 from collections.abc import Mapping
@@ -13,39 +14,54 @@ from packprep.config import PlanConfig
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of, ranges
 from packprep.store.plan import Plan, StoredStep
-from packprep.store.samples import IGNORE, TOKENS, RawRows, Samples, choose_columns, clean
+from packprep.store.samples import IGNORE, KEPT, TOKENS, RawRows, Samples, choose_columns, clean
 
-TOKEN, LABEL = range(2)
+TOKEN, LABEL, EXTRAS = range(3)
 
 
 class Dataset(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-def rows_from_plan(plan: Plan, step: StoredStep, pieces: np.ndarray) -> np.ndarray:
+def blank_values(config: PlanConfig, tokens: int) -> np.ndarray:
+    return np.zeros((EXTRAS + len(config.keep_columns), tokens), np.int32)
+
+
+def values_from_plan(plan: Plan, step: StoredStep, pieces: np.ndarray) -> np.ndarray:
     """Whole packs are read, because only those have a checksum."""
-    schedule = step.schedule
+    schedule, config = step.schedule, plan.manifest.settings
     packs = np.unique(np.searchsorted(schedule.bounds, pieces, side="right") - 1)
     if not len(packs):
-        return np.empty((0, 2), np.int32)
+        return blank_values(config, 0)
     read = ranges(schedule.bounds[packs], np.diff(schedule.bounds)[packs])
     stored, starts = plan.read_packs(step, packs), bounds_of(schedule.lengths[read])
-    rows = np.full((starts[-1], 2), IGNORE, np.int32)
-    rows[:, TOKEN] = stored.input_ids
-    np.copyto(rows[:-1, LABEL], stored.input_ids[1:], where=stored.loss_mask[:-1])
-    rows[starts[1:] - 1, LABEL] = stored.last_labels
+    values, lasts, no_target = blank_values(config, starts[-1]), starts[1:] - 1, ~stored.loss_mask
+    values[TOKEN] = stored.input_ids
+    _shift(values[TOKEN], lasts, stored.last_labels, values[LABEL])
+    np.copyto(values[LABEL], IGNORE, where=no_target)
+    if stored.extras is not None and stored.last_extras is not None:
+        _shift(stored.extras, lasts, stored.last_extras, values[EXTRAS:].view(np.float32))
+        np.copyto(values[EXTRAS:], 0, where=no_target)
     if np.array_equal(read, pieces):
-        return rows
+        return values
     wanted = ranges(starts[np.searchsorted(read, pieces)], schedule.lengths[pieces])
-    return rows.take(wanted, axis=0)
+    return values.take(wanted, axis=1)
 
 
-def rows_from_samples(
+def _shift(own: np.ndarray, lasts: np.ndarray, following: np.ndarray, out: np.ndarray) -> None:
+    """Give each slot the next token's value, which for a piece's last slot is `following`."""
+    out[..., :-1] = own[..., 1:]
+    out[..., lasts] = following
+
+
+def values_from_samples(
     samples: Dataset, plan: Plan, step: StoredStep, pieces: np.ndarray
 ) -> np.ndarray:
     schedule, config = step.schedule, plan.manifest.settings
     starts = bounds_of(schedule.lengths[pieces])
-    rows = np.full((starts[-1], 2), IGNORE, np.int32)
+    values = blank_values(config, starts[-1])
+    values[LABEL] = IGNORE
+    cuts = config.overlong in ("split", "truncate")
     loaded: dict[int, Samples] = {}  # the pieces of a split sample may share a step
     for piece, start in zip(pieces.tolist(), starts.tolist(), strict=False):
         number, first = int(schedule.sample_ids[piece]), int(schedule.sample_offsets[piece])
@@ -53,24 +69,24 @@ def rows_from_samples(
         if number not in loaded:
             loaded[number] = _load(samples, number, config)
         tokens, is_target = loaded[number].tokens, loaded[number].is_target
-        may_go_on = stop - first == config.longest_piece and config.overlong in (
-            "split",
-            "truncate",
-        )
+        may_go_on = cuts and stop - first == config.longest_piece
         if len(tokens) < stop or (len(tokens) > stop and not may_go_on):
             planned = f"{'at least ' * may_go_on}{stop:,}"
             raise differs(number, f"it has {len(tokens):,} tokens, and the plan has {planned}")
-        own, labels = rows[start : start + stop - first], tokens[first + 1 : stop + 1]
-        own[:, TOKEN] = tokens[first:stop]
+        own, labels = values[:, start : start + stop - first], tokens[first + 1 : stop + 1]
+        own[TOKEN] = tokens[first:stop]
         if is_target is not None:
             labels = np.where(is_target[first + 1 : stop + 1], labels, IGNORE)
-        own[: len(labels), LABEL] = labels
+        own[LABEL, : len(labels)] = labels
+        for row, name in enumerate(config.keep_columns, EXTRAS):
+            extra = loaded[number].extras[name][first + 1 : stop + 1]
+            own[row, : len(labels)] = np.where(labels != IGNORE, extra.view(np.int32), 0)
     if plan.manifest.stores_tokens and len(pieces):
-        wrong = step.loss_mask(pieces) != (rows[:, LABEL] != IGNORE)
+        wrong = step.loss_mask(pieces) != (values[LABEL] != IGNORE)
         if wrong.any():
             piece = pieces[np.searchsorted(starts, wrong.argmax(), side="right") - 1]
             raise differs(schedule.sample_ids[piece], "its targets are not the planned ones")
-    return rows
+    return values
 
 
 def differs(sample: object, problem: str) -> CorpusError:
@@ -92,6 +108,8 @@ def _load(samples: Dataset, number: int, config: PlanConfig) -> Samples:
         values = {role: sample[name] for role, name in names.items() if sample[name] is not None}
     else:
         values = {TOKENS: sample}
+    if lacking := [name for name in config.keep_columns if KEPT + name not in values]:
+        raise differs(number, f"it has no {lacking[0]!r}, which the plan keeps")
     columns = {role: _column(value, role, place) for role, value in values.items()}
     count = len(columns.setdefault(TOKENS, np.empty(0, np.int32)))
     for role, column in columns.items():

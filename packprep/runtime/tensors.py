@@ -19,7 +19,7 @@ class Staged:
     def by_batch(self) -> list[dict[str, Any]]:
         """This starts the copies, on the caller's stream, and does not wait for them."""
         parts = [
-            values.to(self.device, non_blocking=True).split(sizes)
+            values.to(self.device, non_blocking=True).split_with_sizes(sizes)
             for values, sizes in self.columns.values()
         ]
         return [dict(zip(self.columns, own, strict=True)) for own in zip(*parts, strict=True)]

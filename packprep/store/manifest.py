@@ -2,14 +2,18 @@
 
 import json
 import re
+import reprlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from types import GenericAlias, UnionType
+from typing import Any, TypeVar
 
 import xxhash
 
 from packprep.config import PlanConfig
 from packprep.errors import PlanError
+from packprep.store.files import file_size, is_remote, open_file
 from packprep.wording import counted
 
 FORMAT_VERSION = 2
@@ -17,7 +21,11 @@ MANIFEST = "manifest.json"
 PACKS = "packs"
 STORE = "token-store.json"
 SKIPPED = "skipped.jsonl"
-SHARD_NAME = re.compile(r"[0-9a-f]{16}-[0-9]+\.arrow")
+SHARD_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,20}\.arrow")
+MAX_MANIFEST = 2**28  # bytes: over a million shards
+_HASH = re.compile(r"[0-9a-f]{16}")
+
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +138,8 @@ def make_plan_id(sources: list[Source], config: PlanConfig, release: str) -> str
 def is_manifest(path: Path) -> bool:
     """Whether packprep wrote this file, in any release."""
     try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        fields = json.loads(_read(path))
+    except (OSError, ValueError, RecursionError, PlanError):
         return False
     return isinstance(fields, dict) and {"format_version", "plan_id", "shards"} <= fields.keys()
 
@@ -139,55 +147,139 @@ def is_manifest(path: Path) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        fields = json.loads(path.read_bytes())
-        version = fields["format_version"]
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise PlanError(
-                f"{path}: the plan has format version {version!r}, and this release reads "
-                f"versions 1 to {FORMAT_VERSION}. Upgrade packprep."
-            )
-        if fields.pop("checksum") != _digest(fields):
-            raise damaged(path, "its checksum does not match its content")
-        return _parse(fields)
+        text = _read(path)
     except (FileNotFoundError, NotADirectoryError):
         raise PlanError(
             f"{folder}: not a plan, as it has no {MANIFEST}. Pass the -o of `packprep plan`."
         ) from None
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise damaged(path, f"it cannot be read ({type(error).__name__}: {error})") from None
+    except OSError as error:
+        raise unreachable(error) from error
+    return parse_manifest(text, path)
+
+
+def parse_manifest(text: bytes, place: object) -> Manifest:
+    """A checksum shows only that a file is as someone wrote it, so its values are checked too."""
+    try:
+        fields = json.loads(text)
+        version = fields["format_version"]
+        if type(version) is not int or version < 1:
+            raise ValueError("format_version is not a version")
+        if version > FORMAT_VERSION:
+            raise PlanError(
+                f"{place}: the plan has format version {version}, and this release reads "
+                f"versions 1 to {FORMAT_VERSION}. Upgrade packprep."
+            )
+        if fields.pop("checksum") != _digest(fields):
+            raise damaged(place, "its checksum does not match its content")
+        manifest = _parse(fields)
+        if problem := next(_contradictions(manifest), None):
+            raise damaged(place, problem)
+        return manifest
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        cause = repr(f"{type(error).__name__}: {error}"[:300])[1:-1]  # it may quote the file
+        raise damaged(place, f"it cannot be read ({cause})") from None
 
 
 def damaged(place: object, problem: str) -> PlanError:
     return PlanError(f"{place}: {problem}. The plan is damaged: copy it again, or make it again.")
 
 
+def unreachable(error: OSError) -> PlanError:
+    return PlanError(f"The plan cannot be read: {error}. Check the path and your access to it.")
+
+
+def _read(path: Path) -> bytes:
+    size = file_size(path)
+    if not is_remote(path) and not path.is_file():  # a pipe or a device would never end
+        raise damaged(path, "it is not a regular file")
+    if size > MAX_MANIFEST:
+        raise damaged(path, f"it has {size:,} bytes, and the limit is {MAX_MANIFEST:,}")
+    with open_file(path) as file:
+        return file.read()
+
+
 def _parse(fields: dict[str, Any]) -> Manifest:
     """Version 1 lacks five keys and some settings, whose defaults describe it."""
-    manifest = Manifest(
-        plan_id=fields["plan_id"],
-        release=fields["release"],
-        settings=PlanConfig.from_json(fields["settings"]),
-        token_type=fields["token_type"],
-        counts=Counts(**fields["counts"]),
-        epoch_steps=list(fields.get("epoch_steps", [fields["counts"]["steps"]])),
-        cp_sizes=list(fields.get("cp_sizes", [fields["settings"]["cp"]])),
-        peak_pieces=fields.get("peak_pieces"),
+    if not isinstance(fields["settings"], dict) or not _HASH.fullmatch(fields["coverage"]):
+        raise ValueError("its settings or its coverage are of the wrong kind")
+    counts = _record(Counts, fields["counts"])
+    settings = PlanConfig.from_json(fields["settings"])
+    parsed = {
+        "plan_id": fields["plan_id"],
+        "release": fields["release"],
+        "token_type": fields["token_type"],
+        "epoch_steps": fields.get("epoch_steps", [counts.steps]),
+        "cp_sizes": fields.get("cp_sizes", [settings.cp]),
+        "peak_pieces": fields.get("peak_pieces"),
+        "tokenizer": fields.get("tokenizer"),
+    }
+    return _record(
+        Manifest,
+        parsed,
+        settings=settings,
+        counts=counts,
         coverage=int(fields["coverage"], 16),
-        tokenizer=fields.get("tokenizer"),
-        groups=[Group(**group) for group in fields.get("groups", [_whole(fields["counts"])])],
-        sources=[Source(**source) for source in fields["sources"]],
-        shards=[Shard(**shard) for shard in fields["shards"]],
+        groups=[_record(Group, own) for own in fields.get("groups", [_whole(vars(counts))])],
+        sources=[_record(Source, own) for own in fields["sources"]],
+        shards=[_record(Shard, own) for own in fields["shards"]],
     )
-    step = 0
+
+
+def _record(kind: type[Record], fields: Any, **checked: Any) -> Record:
+    """Its fields must have the types that they are declared with."""
+    record, types = kind(**fields, **checked), kind.__annotations__
+    for name, value in fields.items():
+        if not _fits(value, types[name]):
+            raise ValueError(f"{name} cannot be {reprlib.repr(value)}")
+    return record
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if kind is int:
+        return type(value) is int and abs(value) < 2**63
+    if kind is str:
+        return type(value) is str and "\0" not in value
+    if isinstance(kind, UnionType):
+        return any(_fits(value, own) for own in kind.__args__)
+    if isinstance(kind, GenericAlias):
+        return type(value) is list and all(_fits(own, kind.__args__[0]) for own in value)
+    return type(value) is kind
+
+
+def _contradictions(manifest: Manifest) -> Iterator[str]:
+    config, counts, step = manifest.settings, manifest.counts, 0
+    if not _HASH.fullmatch(manifest.plan_id):
+        yield "its plan_id is not a hash"
+    numbers = [n for own in (*manifest.sources, *manifest.groups) for n in vars(own).values()]
+    numbers += [n for name, n in vars(counts).items() if name != "lost_targets"]  # a difference
+    if any(type(number) is int and number < 0 for number in numbers):
+        yield "it has a negative count"
     for shard in manifest.shards:
-        if not SHARD_NAME.fullmatch(shard.name) or shard.first_step != step:
-            raise ValueError(f"the shard {shard.name!r} is out of place")
+        if not SHARD_NAME.fullmatch(shard.name):
+            yield f"{reprlib.repr(shard.name)} is not the name of a shard in {PACKS}/"
+        if shard.first_step != step or not 0 < shard.steps <= shard.packs <= shard.size:
+            yield f"the shard {shard.name} is out of place"
         step += shard.steps
-    if step != manifest.counts.steps:
-        raise ValueError("the shards do not hold every step")
-    if step != sum(manifest.epoch_steps) or len(manifest.epoch_steps) != manifest.settings.epochs:
-        raise ValueError("the epochs do not hold every step")
-    return manifest
+    if not 0 < step == counts.steps or counts.packs != sum(s.packs for s in manifest.shards):
+        yield "the shards do not hold every step and pack"
+    epochs = manifest.epoch_steps
+    if step != sum(epochs) or len(epochs) != config.epochs or min(epochs) < 1:
+        yield "the epochs do not hold every step"
+    if manifest.token_type not in ((None,) if config.lengths else ("uint16", "int32")):
+        yield "its token_type is not possible"
+    if not manifest.cp_sizes or not set(manifest.cp_sizes) <= set(config.cp_sizes):
+        yield "its cp_sizes do not match its settings"
+    room = config.largest_capacity
+    if not 0 < counts.samples <= counts.pieces <= counts.tokens <= counts.packs * room:
+        yield "its counts of samples, pieces, tokens and packs do not match"
+    if counts.loss_tokens > counts.tokens or counts.filler_packs >= counts.packs:
+        yield "it counts too many targets or fillers"
+    peak = manifest.peak_pieces
+    if peak is not None and not 0 < peak <= min(counts.pieces, room):
+        yield "its peak_pieces is not possible"
+    for parts in manifest.sources, manifest.groups:
+        if not 0 < counts.samples_read == sum(part.samples for part in parts):
+            yield "its sources do not hold every sample"
 
 
 def _whole(counts: dict[str, int]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -22,24 +21,20 @@ def verify_plan(plan: Plan, advance: Callable[[int], None]) -> None:
     manifest, config = plan.manifest, plan.manifest.settings
     found: Counter[str] = Counter()
     covered, epoch_ends = [0] * config.epochs, np.cumsum(manifest.epoch_steps)
-    last = -1, -1, config.ranks
     for shard in map(plan.shard, range(len(manifest.shards))):
+        shard.check_order()
+        shard.fetch_all()
         for batch in range(len(shard)):
             rows = shard.rows(batch)
             part = rows.schedule
             with shard.checking(shard.batch_bounds[batch]):
-                _check_places(part, last, config)
                 _check_sizes(part, config)
-                within = np.diff(part.bounds) <= (manifest.peak_pieces or len(part.lengths))
-                within &= np.isin(part.cp_size, manifest.cp_sizes)
-                require(within, "the manifest does not allow for its pieces or its group's size")
                 if config.lengths:
                     require(rows.token_checksums == 0, "its checksum does not match")
                 else:
-                    _check_targets(rows, plan.read_rows(shard, batch, rows, 0, part.packs))
+                    _check_targets(rows, plan.read_batch(shard, batch))
             offsets = part.sample_offsets
             _cover(part, epoch_ends, covered)
-            last = part.step[-1], part.micro_batch[-1], part.rank[-1] + part.cp_size[-1]
             found.update(
                 packs=part.packs,
                 pieces=len(offsets),
@@ -48,40 +43,14 @@ def verify_plan(plan: Plan, advance: Callable[[int], None]) -> None:
                 loss_tokens=int(rows.loss_tokens.sum()),
             )
             advance(part.packs)
+        shard.check_bytes()  # last, as the other checks can name the row
 
     place = plan.folder / MANIFEST
     if any(total % 2**64 != manifest.coverage for total in covered):
         raise damaged(place, "the shards do not hold every token of the corpus exactly once")
-    step, micro_batch, end = last
-    if (step + 1, end) != (manifest.counts.steps, config.ranks) or not _is_whole(
-        micro_batch + 1, config
-    ):
-        raise damaged(place, "the last step is not whole")
     for name, count in found.items():
         if count != (wanted := getattr(manifest.counts, name)):
             raise damaged(place, f"it counts {wanted:,} {name}, and the shards hold {count:,}")
-
-
-def _check_places(part: Schedule, before: tuple[int, int, int], config: PlanConfig) -> None:
-    """`before` is the step, the micro-batch and the end rank of the row before these."""
-    ends = part.rank.astype(np.int64) + part.cp_size
-    step, micro_batch, end = (
-        np.append(first, column[:-1])
-        for first, column in zip(before, (part.step, part.micro_batch, ends), strict=True)
-    )
-    new_wave = end == config.ranks
-    new_step = new_wave & (part.step == step + 1) & (part.micro_batch == 0)
-    follows = (part.step == step) & (part.micro_batch == micro_batch + new_wave)
-    require(np.isin(part.cp_size, config.cp_sizes), "its group has a size that is not allowed")
-    covers = (part.rank == end % config.ranks) & (part.rank % part.cp_size == 0)
-    require(covers & (ends <= config.ranks), "its wave does not cover every rank once")
-    require(new_step | follows, "it is out of order")
-    whole = _is_whole(micro_batch + 1, config) | (step < 0)
-    require(~new_step | whole, "the step before it has a wrong number of micro-batches")
-
-
-def _is_whole(waves: Any, config: PlanConfig) -> Any:
-    return waves == config.waves if config.waves else waves % config.wave_multiple == 0
 
 
 def _check_sizes(part: Schedule, config: PlanConfig) -> None:
@@ -92,9 +61,8 @@ def _check_sizes(part: Schedule, config: PlanConfig) -> None:
         require(row_sums(~holds, part.bounds) == 0, problem)
 
     for size in config.cp_sizes:
-        other, capacity = part.cp_size != size, config.capacity_for(size)
+        other = part.cp_size != size
         by_pack, by_piece = config.pack_alignment_for(size), config.alignment_for(size)
-        require(other | (totals <= capacity), f"it is over the capacity of {capacity:,} tokens")
         require(other | (totals % by_pack == 0), f"it is not aligned to {by_pack}")
         unaligned = row_sums(padded % by_piece, part.bounds) > 0
         require(other | ~unaligned, f"a piece is not aligned to {by_piece}")

@@ -1,0 +1,216 @@
+"""One shard of a plan, mapped from a disk or fetched in parts from object storage."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from packprep.ragged import bounds_of, row_sums
+from packprep.store.checksums import index_checksum
+from packprep.store.files import file_size, is_remote, map_file
+from packprep.store.manifest import PACKS, Manifest, Shard, damaged, unreachable
+from packprep.store.mirror import Mirror
+from packprep.store.rows import INDEX, BadRow, Rows, decode, require, shard_schema
+
+_LAYOUT = len(shard_schema(None))  # the columns before those of tokens
+
+
+class ShardFile:
+    """Its index is in memory, and has been checked."""
+
+    def __init__(self, folder: Path, shard: Shard, manifest: Manifest) -> None:
+        self.path = folder / PACKS / shard.name
+        self._entry, self._manifest = shard, manifest
+        self._mirror: Mirror | None = None  # while some of a remote file has not come
+        self._fetched: set[int] = set()  # the record batches whose layout has
+        self._last: tuple[int, Rows] | None = None
+        self._bytes = self._open()
+        with self.checking():
+            self._read_index()
+        self._check_index()
+        self.steps = np.ascontiguousarray(self.index[:, 0])
+
+    def __len__(self) -> int:
+        return len(self.batch_bounds) - 1
+
+    def batches_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.batch_bounds, rows, side="right") - 1
+
+    def fetch_all(self) -> None:
+        """For a caller that will read every token: a few large requests."""
+        if self._mirror:
+            self._mirror.fetch_buffers([self._bytes])
+            self._mirror = None
+
+    def check_bytes(self) -> None:
+        """This also finds a change to bytes that no reader looks at, such as Arrow's padding."""
+        self.fetch_all()
+        if self._entry.checksum not in (None, xxhash.xxh3_64_hexdigest(self._bytes)):
+            raise damaged(self.path, "the checksum of its bytes does not match")
+
+    def check_order(self) -> None:
+        """The rows make whole steps, of waves that cover every rank once."""
+        config = self._manifest.settings
+        step, wave, rank, cp_size, _ = self.index.T
+        ends = rank + cp_size
+        start = self._entry.first_step - 1, -1, config.ranks
+        step_before, wave_before, end_before = (
+            np.append(first, own[:-1]) for first, own in zip(start, (step, wave, ends), strict=True)
+        )
+        new_wave = end_before == config.ranks
+        new_step = new_wave & (step == step_before + 1) & (wave == 0)
+        follows = (step == step_before) & (wave == wave_before + new_wave)
+        whole = wave + 1 == config.waves if config.waves else (wave + 1) % config.wave_multiple == 0
+        with self.checking():
+            require(np.isin(cp_size, config.cp_sizes), "its group has a size that is not allowed")
+            covers = (rank == end_before % config.ranks) & (rank % cp_size == 0)
+            require(covers & (ends <= config.ranks), "its wave does not cover every rank once")
+            require(new_step | follows, "it is out of order")
+            ends_step = np.append(new_step[1:], True)
+            require(~ends_step | whole, "its step has a wrong number of micro-batches")
+
+    def layouts(self, numbers: Sequence[int]) -> dict[int, Rows]:
+        """Of some record batches, fetched together. No token is touched."""
+        self._fetch_layouts(numbers)
+        return {number: self.rows(number) for number in numbers}
+
+    def rows(self, number: int) -> Rows:
+        last = self._last
+        if last is None or last[0] != number:
+            self._fetch_layouts([number])
+            with self.checking(self.batch_bounds[number]):
+                batch = self._reader.get_batch(number)
+                batch.validate(full=True)
+                values = [column.values for column in batch.columns if hasattr(column, "values")]
+                if any(array.null_count for array in batch.columns + values):
+                    raise damaged(self.path, "it has nulls")
+                rows = decode(batch, self._manifest.plan_id)
+                self._check_room(rows)
+            last = self._last = number, rows
+        return last[1]
+
+    def read(
+        self,
+        names: Sequence[str],
+        batches: Mapping[int, Rows],
+        rows: np.ndarray,
+        spans: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> list[np.ndarray]:
+        """List columns of some rows, back to back and unchecked.
+
+        `spans` narrows each row to a start and a size in it.
+        """
+        numbers = self.batches_of(rows)
+        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
+        wanted = []
+        for own in map(slice, cuts, cuts[1:]):
+            number = int(numbers[own.start])
+            places = rows[own] - self.batch_bounds[number]
+            for name in names:
+                column = batches[number].batch[name]
+                offsets = column.offsets.to_numpy().astype(np.int64)
+                starts, sizes = offsets[places], offsets[places + 1] - offsets[places]
+                if spans:
+                    starts, sizes = starts + spans[0][own], spans[1][own]
+                wanted.append((column.values, starts, sizes))
+        if self._mirror:
+            self._mirror.fetch_values(wanted)
+        parts = [_take(*runs) for runs in wanted]
+        if len(parts) == len(names):
+            return parts
+        return [np.concatenate(parts[first :: len(names)]) for first in range(len(names))]
+
+    @contextmanager
+    def checking(self, first_row: int = 0) -> Iterator[None]:
+        """Turn faults in the rows from `first_row` on into errors that name this shard."""
+        try:
+            yield
+        except BadRow as fault:
+            raise self.bad_row(first_row + fault.args[0], fault.args[1]) from None
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise damaged(self.path, f"it cannot be read ({str(error)!r:.300})") from None
+
+    def bad_row(self, row: int, problem: str) -> Exception:
+        step, micro_batch, rank = self.index[row, :3]
+        place = f"{self.path}, row {row} (step {step}, micro-batch {micro_batch}, rank {rank})"
+        return damaged(place, problem)
+
+    def _open(self) -> pa.Buffer:
+        try:
+            if (size := file_size(self.path)) != self._entry.size:
+                raise damaged(self.path, f"it has {size:,} bytes instead of {self._entry.size:,}")
+            if not is_remote(self.path):
+                return map_file(self.path)
+        except FileNotFoundError:
+            raise damaged(self.path, "this shard is missing") from None
+        except OSError as error:
+            raise unreachable(error) from error
+        self._mirror = Mirror(self.path, size)
+        return self._mirror.buffer
+
+    def _read_index(self) -> None:
+        manifest = self._manifest
+        if self._mirror:
+            self._mirror.fetch_metadata()
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        self._reader = pa.ipc.open_file(self._bytes, options=options)
+        token_type = manifest.token_type if manifest.stores_tokens else None
+        if self._reader.schema != shard_schema(token_type, manifest.settings.keep_columns):
+            raise damaged(self.path, "its columns are not this plan's")
+        table = self._reader.read_all().select(INDEX)
+        table.validate()
+        if self._mirror:
+            self._mirror.fetch_buffers(_buffers(c for own in table.columns for c in own.chunks))
+        self.index = np.column_stack([column.to_numpy() for column in table.columns])
+        self.batch_bounds = bounds_of(np.array([len(c) for c in table.column(0).chunks], np.int64))
+
+    def _check_index(self) -> None:
+        entry, index = self._entry, self.index
+        if index.dtype != np.int64 or index_checksum(index) != entry.index_checksum:
+            raise damaged(self.path, "the checksum of its steps, ranks and targets does not match")
+        last = entry.first_step + entry.steps - 1
+        if len(index) != entry.packs or (index[0, 0], index[-1, 0]) != (entry.first_step, last):
+            raise damaged(self.path, "it does not hold the steps and packs that the manifest says")
+        if index[-1, 2] + index[-1, 3] != self._manifest.settings.ranks:
+            raise self.bad_row(len(index) - 1, "its wave does not cover every rank once")
+
+    def _check_room(self, rows: Rows) -> None:
+        """What a reader takes from the manifest must hold for these packs."""
+        manifest, part = self._manifest, rows.schedule
+        totals, allowed = row_sums(part.padded_lengths, part.bounds), np.zeros(part.packs, bool)
+        for size in manifest.cp_sizes:
+            own, capacity = part.cp_size == size, manifest.settings.capacity_for(size)
+            require(~own | (totals <= capacity), f"it is over the capacity of {capacity:,} tokens")
+            allowed |= own
+        if manifest.peak_pieces:
+            allowed &= np.diff(part.bounds) <= manifest.peak_pieces
+        require(allowed, "the manifest does not allow for its pieces or its group's size")
+
+    def _fetch_layouts(self, numbers: Sequence[int]) -> None:
+        if self._mirror and (due := set(numbers) - self._fetched):
+            buffers = []
+            for batch in map(self._reader.get_batch, due):
+                buffers += _buffers(batch.columns[:_LAYOUT])
+                buffers += [column.buffers()[1] for column in batch.columns[_LAYOUT:]]  # offsets
+            self._mirror.fetch_buffers(buffers)
+            self._fetched |= due
+
+
+def _buffers(arrays: Iterable[pa.Array]) -> list[pa.Buffer | None]:
+    return [buffer for array in arrays for buffer in array.buffers()]
+
+
+def _take(values: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Several times faster than `gather` for booleans, and no copy of one run of numbers."""
+    if (starts[1:] == (starts + sizes)[:-1]).all():
+        taken = values.slice(starts[0], sizes.sum())
+    else:
+        taken = pa.LargeListViewArray.from_arrays(starts, sizes, values).flatten()
+    if taken.type != pa.bool_() or not len(taken):
+        return taken.to_numpy(zero_copy_only=False)
+    first, skipped = divmod(taken.offset, 8)
+    bits = np.frombuffer(taken.buffers()[1], np.uint8, offset=first)
+    return np.unpackbits(bits, count=skipped + len(taken), bitorder="little")[skipped:].view(bool)
