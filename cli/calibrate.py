@@ -10,6 +10,7 @@ import click
 @click.option(
     "--model",
     metavar="CONFIG",
+    show_default="none",
     help="A config.json, its folder, its hub name or a cost file: it gives the sliding windows, "
     "and the costs to compare with.",
 )
@@ -17,6 +18,7 @@ import click
     "-o",
     "--output",
     metavar="FILE",
+    show_default="none",
     type=click.Path(path_type=Path),
     help="Write a cost file, which --model accepts.",
 )

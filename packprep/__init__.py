@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from packprep.errors import ConfigError, CorpusError, PackprepError, PlanError
 
 if TYPE_CHECKING:
-    from packprep.build import make_plan
+    from packprep.build import make_plan, make_store
     from packprep.config import PlanConfig
     from packprep.planner import make_schedule
     from packprep.planner.schedulers import register_scheduler
@@ -35,6 +35,7 @@ __all__ = [
     "Step",
     "make_plan",
     "make_schedule",
+    "make_store",
     "register_scheduler",
 ]
 
@@ -47,6 +48,7 @@ _HOMES = {
     "Step": "runtime.batch",
     "make_plan": "build",
     "make_schedule": "planner",
+    "make_store": "build",
     "register_scheduler": "planner.schedulers",
 }
 

@@ -2,168 +2,233 @@
 
 import logging
 import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from packprep import __version__
 from packprep.config import PlanConfig
-from packprep.corpus.inputs import find_inputs
-from packprep.corpus.scan import Corpus, scan
-from packprep.errors import PlanError, RowError
-from packprep.planner import make_schedule
+from packprep.corpus.job import Job, prepare
+from packprep.corpus.scan import Corpus, recorded_path, scan
+from packprep.errors import ConfigError, PlanError, RowError
+from packprep.planner import schedule_parts
+from packprep.planner.blend import Blend, plan_blend
 from packprep.planner.pieces import kept_lengths
 from packprep.planner.schedulers import BUILT_IN, find_scheduler
-from packprep.progress import progress
-from packprep.ragged import bounds_of, row_sums
-from packprep.schedule import Schedule, step_bounds
-from packprep.store.checksums import coverage, index_checksum
+from packprep.scan_config import ScanConfig
+from packprep.schedule import Schedule
+from packprep.store.checksums import index_checksum
+from packprep.store.counts import account, as_group, lost_targets
 from packprep.store.discovery import Paths
-from packprep.store.folder import commit, working_in
-from packprep.store.manifest import Counts, Group, Manifest, make_plan_id
-from packprep.store.writer import ShardWriter
-from packprep.workers import worker_count
+from packprep.store.files import is_remote, locate
+from packprep.store.folder import Claim, commit, working_in
+from packprep.store.manifest import SKIPPED, Counts, Manifest, make_plan_id
+from packprep.store.token_store import ENTRIES, StoredFile, TokenStore, commit_store, filling
+from packprep.store.writer import Writer, fits_in_memory
+from packprep.wording import counted
+from packprep.workers import Workers, worker_count
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
+Output = str | os.PathLike[str]
+
+_OVERLONG = {"drop": "dropped_samples", "truncate": "truncated_samples", "split": "split_samples"}
 _log = logging.getLogger("packprep")
 
 
 def make_plan(
     corpus: "Paths | Dataset",
-    output: str | os.PathLike[str],
+    output: Output,
     config: PlanConfig,
     *,
     workers: int | None = None,
     force: bool = False,
+    executor: Executor | None = None,
 ) -> None:
     """Plan a corpus into the folder `output`, whole or not at all.
 
-    `corpus` is a path, a glob, a list of those, or a `datasets.Dataset`. `force` replaces an
-    existing plan. Whatever is left out or cut is logged as a warning.
+    `corpus` is a path, a URL, a glob, a list of those, or a `datasets.Dataset`. `force` replaces
+    an existing plan. The tasks run on `executor`, or else on `workers` threads. Whatever is left
+    out or cut is logged as a warning.
     """
-    manifest = build_plan(corpus, Path(output), config, workers, force)
-    for line in manifest.counts.changes():
+    for line in build_plan(corpus, output, config, workers, force, executor).counts.changes():
         _log.warning(line)
 
 
+def make_store(
+    corpus: "Paths | Dataset",
+    output: Output,
+    *,
+    workers: int | None = None,
+    force: bool = False,
+    executor: Executor | None = None,
+    **settings: Any,
+) -> None:
+    """Scan a corpus into the token store `output`, or bring that store up to date.
+
+    `settings` are the flags of `packprep scan`, under their names in `PlanConfig`.
+    """
+    scanned = build_store(corpus, output, ScanConfig(**settings), workers, force, executor)
+    if skipped := scanned.tally["skipped_rows"]:
+        _log.warning(f"Skipped {counted(skipped, 'bad row')}, listed in {SKIPPED}.")
+
+
+def build_store(
+    given: "Paths | Dataset",
+    output: Output,
+    settings: ScanConfig,
+    workers: int | None,
+    force: bool,
+    executor: Executor | None = None,
+) -> Corpus:
+    folder, pool = locate(output), Workers(worker_count(workers), executor)
+    with _explained(folder, "store"):
+        job = prepare(given, settings, lengths=False)
+        paths = list(map(recorded_path, job.files()))
+        with filling(folder, paths, force) as claim:
+            corpus = scan(job.inputs, job.task(claim.folder / ENTRIES), pool)
+            corpus.check_unchanged()
+            files = [
+                StoredFile(path=source.path, format=source.format, key=place.name)
+                for source, place in zip(corpus.sources, corpus.places, strict=True)
+                if place
+            ]
+            store = TokenStore(settings=job.portable(), vocabulary=job.vocabulary, files=files)
+            commit_store(claim, store, corpus.skipped_rows())
+    return corpus
+
+
+def scan_lengths(given: "Paths | Dataset", config: PlanConfig, workers: int | None) -> Corpus:
+    """Measure a corpus, and write nothing."""
+    job = prepare(given, config, config.lengths)
+    return scan(job.inputs, job.task(None), Workers(worker_count(workers)))
+
+
 def build_plan(
-    given: "Paths | Dataset", folder: Path, config: PlanConfig, workers: int | None, force: bool
+    given: "Paths | Dataset",
+    output: Output,
+    config: PlanConfig,
+    workers: int | None,
+    force: bool,
+    executor: Executor | None = None,
 ) -> Manifest:
-    folder, workers = Path(os.path.expanduser(folder)), worker_count(workers)
+    folder, pool = locate(output), Workers(worker_count(workers), executor)
     find_scheduler(config.scheduler)  # before the scan, which can take long
-    inputs, names = find_inputs(given, config, config.lengths)
-    try:
-        with working_in(folder, force) as work:
-            with progress("Scanning", "tokens") as advance:
-                corpus = scan(inputs, config, work, workers, advance)
+    with _explained(folder, "plan"):
+        job = prepare(given, config, config.lengths)
+        _check_plan(job)
+        with working_in(folder, force, costly=job.encoder is not None) as claim:
+            task = job.task(claim.work, in_place=True, index_only=config.index_only)
+            corpus = scan(job.inputs, task, pool)
             _log.info(f"Planning {len(corpus.lengths):,} samples")
             try:
-                schedule = make_schedule(corpus.lengths, config, workers=workers)
+                manifest = _plan_and_write(corpus, job, claim, pool)
             except RowError as error:
                 raise corpus.fault(error) from None
-            manifest = _write(corpus, names, schedule, config, work, workers)
             corpus.check_unchanged()
-            commit(work, manifest)
-    except OSError as error:
-        raise PlanError(
-            f"{folder}: the plan was not made: {error}. Check the path, its permissions and the "
-            "free space, and run again."
-        ) from None
+            commit(claim, manifest, corpus.skipped_rows())
     return manifest
 
 
-def _write(
-    corpus: Corpus,
-    names: list[str],
-    schedule: Schedule,
-    config: PlanConfig,
-    work: Path,
-    workers: int,
-) -> Manifest:
-    maker = __version__
-    if config.scheduler not in BUILT_IN:  # its name does not say what it does
-        maker += index_checksum(np.concatenate(list(vars(schedule).values())))
-    plan_id = make_plan_id(corpus.sources, config, maker)
-    writer = ShardWriter(
-        schedule=schedule,
+@contextmanager
+def _explained(folder: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PlanError(
+            f"{folder}: the {what} was not made: {error}. Check the paths, their permissions and "
+            "the free space, on a cluster's workers too, and run again."
+        ) from None
+
+
+def _check_plan(job: Job[PlanConfig]) -> None:
+    weights = job.settings.weights
+    if weights and len(weights) != len(job.names):
+        raise ConfigError(
+            f"--weights has {counted(len(weights), 'number')} for "
+            f"{counted(len(job.names), 'source')}. Give one for each path of the corpus, and quote "
+            "a glob to keep it one source."
+        )
+    if job.settings.index_only:
+        job.require_random_access()
+
+
+def _plan_and_write(corpus: Corpus, job: Job[PlanConfig], claim: Claim, pool: Workers) -> Manifest:
+    config, lengths = job.settings, corpus.lengths
+    parts, blend, plan_id = _plan(corpus, job, pool)
+    tokens = sum(source.tokens for source in corpus.sources) * config.epochs
+    layout = Writer(
+        config=config,
         plan_id=plan_id,
-        folder=work,
+        claim=claim,
         corpus=corpus.tokens,
         token_type=corpus.token_type,
-        store_tokens=not config.index_only,
-        kept=config.keep_columns,
-        sample_lengths=corpus.lengths,
-    )
-    with progress("Writing", "packs", schedule.packs) as advance:
-        shards, loss_tokens = writer.write(workers, advance)
-    # From the corpus, not from the schedule, so that `verify` checks the planner too.
-    kept = kept_lengths(corpus.lengths, config)
+        sample_lengths=lengths,
+        seeks_are_cheap=_seeks_are_cheap(corpus, pool),
+        workers=pool,
+    ).write(parts, config.total_tokens if blend else tokens)
+    kept = kept_lengths(lengths, config)
+    groups = account(lengths, kept, blend.uses if blend else None, corpus.group_bounds, config)
+    sums = sum(groups, Counter[str]())
+    found = sums + layout.sums + corpus.tally
+    found[_OVERLONG.get(config.overlong, "overlong")] = sums["overlong"]
+    found["empty_samples"] -= found["skipped_rows"]
+    if sums["lost_tokens"]:
+        found["lost_targets"] = lost_targets(lengths, kept, corpus.tokens, pool)
     return Manifest(
         plan_id=plan_id,
         release=__version__,
         settings=config,
         token_type=corpus.token_type,
-        counts=_count(corpus, kept, schedule, loss_tokens, config),
-        epoch_steps=_epoch_steps(schedule, config.epochs),
-        cp_sizes=np.flatnonzero(np.bincount(schedule.cp_size)).tolist(),
-        peak_pieces=int(np.diff(schedule.bounds).max()),
-        coverage=coverage(np.arange(len(kept)), 0, kept),
-        tokenizer=config.tokenizer,
-        groups=_groups(corpus, names, kept, config),
+        counts=Counts(**{field.name: found[field.name] for field in fields(Counts)}),
+        epoch_steps=layout.epoch_steps(config.epochs),
+        cp_sizes=sorted(layout.cp_sizes),
+        peak_pieces=layout.peak_pieces,
+        coverage=sums["coverage"] % 2**64,
+        tokenizer=job.tokenizer,
+        groups=list(map(as_group, job.names, groups)),
         sources=corpus.sources,
-        shards=shards,
+        shards=layout.shards,
     )
 
 
-def _groups(corpus: Corpus, names: list[str], kept: np.ndarray, config: PlanConfig) -> list[Group]:
-    samples = np.zeros(len(names), np.int64)
-    np.add.at(
-        samples, [given.group for given in corpus.inputs], [s.samples for s in corpus.sources]
-    )
-    sums = [row_sums(own, bounds_of(samples)).tolist() for own in (corpus.lengths, kept > 0, kept)]
-    return [
-        Group(
-            name=name,
-            samples=count,
-            tokens=read,
-            planned_samples=used * config.epochs,
-            planned_tokens=tokens * config.epochs,
+def _plan(
+    corpus: Corpus, job: Job[PlanConfig], pool: Workers
+) -> tuple[Iterable[Schedule], Blend | None, str]:
+    """The schedule, the blend if it is one, and the plan's id."""
+    config = job.settings
+    maker, blend, is_custom = __version__, None, config.scheduler not in BUILT_IN
+    executor = None if is_custom else pool.executor  # only this process has registered it
+    if config.blends:
+        blend = plan_blend(
+            corpus.lengths, corpus.group_bounds, config, pool.count, executor, job.names
         )
-        for name, count, read, used, tokens in zip(names, samples.tolist(), *sums, strict=True)
-    ]
+        parts: Iterable[Schedule] = blend.parts
+        maker += index_checksum(corpus.group_bounds)
+    else:
+        parts = schedule_parts(corpus.lengths, config, pool.count, executor)
+    if is_custom:  # its name does not say what it does
+        parts = list(parts)
+        maker += "".join(index_checksum(np.concatenate(list(vars(p).values()))) for p in parts)
+    # The fingerprints cover these, which may be paths.
+    plain = replace(
+        config, tokenizer=None, chat_template=None, trust_remote_code=False, targets="assistant"
+    )
+    return parts, blend, make_plan_id(corpus.sources, plain, maker)
 
 
-def _epoch_steps(schedule: Schedule, epochs: int) -> list[int]:
-    """Every epoch has the same number of pieces, and begins a step."""
-    firsts = np.arange(epochs + 1) * (len(schedule.lengths) // epochs)
-    return np.diff(np.searchsorted(schedule.bounds[step_bounds(schedule)], firsts)).tolist()
-
-
-def _count(
-    corpus: Corpus, kept: np.ndarray, schedule: Schedule, loss_tokens: int, config: PlanConfig
-) -> Counts:
-    read, tokens = int(corpus.lengths.sum()), int(kept.sum())
-    overlong = int(np.count_nonzero(corpus.lengths > config.longest_piece))
-    return Counts(
-        samples=int(np.count_nonzero(kept)) * config.epochs,
-        tokens=tokens * config.epochs,
-        loss_tokens=loss_tokens,
-        pieces=len(schedule.lengths),
-        packs=schedule.packs,
-        filler_packs=int(np.count_nonzero(np.diff(schedule.bounds) == 0)),
-        steps=schedule.steps,
-        samples_read=len(kept),
-        tokens_read=read,
-        padding_stripped=corpus.tally["padding_stripped"],
-        eos_appended=corpus.tally["eos_appended"],
-        empty_samples=int(np.count_nonzero(corpus.lengths == 0)),
-        samples_without_targets=corpus.tally["samples_without_targets"],
-        dropped_samples=overlong if config.overlong == "drop" else 0,
-        truncated_samples=overlong if config.overlong == "truncate" else 0,
-        split_samples=overlong if config.overlong == "split" else 0,
-        lost_tokens=read - tokens,
-        lost_targets=corpus.tally["targets"] - loss_tokens // config.epochs,
+def _seeks_are_cheap(corpus: Corpus, pool: Workers) -> bool:
+    """Whether the tokens lie on a disk, and one machine's cache holds them."""
+    if pool.executor or any(place and is_remote(place) for place in corpus.places):
+        return False
+    stamps = zip(corpus.stamps, corpus.places, corpus.sources, strict=True)
+    return fits_in_memory(
+        sum(5 * own.tokens if place else sum(s[0] for s in stamp) for stamp, place, own in stamps)
     )

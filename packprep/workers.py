@@ -4,6 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from operator import call
 from threading import Event
 from typing import TypeVar
 
@@ -22,6 +24,25 @@ def worker_count(workers: int | None) -> int:
     if not isinstance(workers, int) or workers < 1:
         raise ConfigError(f"--workers must be a whole number of at least 1, not {workers!r}.")
     return workers
+
+
+@dataclass(frozen=True)
+class Workers:
+    """So many threads here, or an executor."""
+
+    count: int
+    executor: Executor | None = None
+
+    def map(
+        self, work: Callable[[Task], Result], tasks: Iterable[Task], stop: Event | None = None
+    ) -> Iterator[Result]:
+        return run_tasks(work, tasks, self.count, stop, self.executor)
+
+    def run(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+        return self.map(call, tasks)
+
+    def local(self) -> "Workers":
+        return Workers(self.count)
 
 
 def run_tasks(
@@ -45,7 +66,7 @@ def run_tasks(
     try:
         for task in tasks:
             pending.append(pool.submit(work, task))
-            if len(pending) > 2 * workers:
+            if len(pending) > 2 * max(workers, getattr(executor, "_max_workers", 1)):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from click.testing import CliRunner
+from s3 import s3  # noqa: F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -1,196 +1,159 @@
 """One pass over a corpus: check it, measure it, and give its tokens random access."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import xxhash
 
-from packprep.config import PlanConfig
-from packprep.corpus.inputs import Input, read_lengths, read_samples
-from packprep.errors import ConfigError, CorpusError, RowError
+from packprep.corpus.inputs import Input, place_of
+from packprep.corpus.scan_task import Scanned, ScanTask, scan_lengths_file
+from packprep.corpus.stores import StoredInput
+from packprep.errors import CorpusError, RowError
+from packprep.progress import progress
 from packprep.ragged import bounds_of, row_of
 from packprep.scan_config import ScanConfig
-from packprep.store.arrow_files import map_arrow
-from packprep.store.indexed import MAPPERS, open_mapped, probe
+from packprep.store.entries import open_entry
+from packprep.store.indexed import open_mapped, probe
 from packprep.store.manifest import Source
 from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed
-from packprep.store.samples import Samples
-from packprep.workers import run_tasks
-
-
-@dataclass(frozen=True)
-class Scanned:
-    """What the scan learned of one input."""
-
-    lengths: np.ndarray
-    fingerprint: str
-    tally: Counter[str]
-    largest_token: int = 0
-    opener: Callable[[], MappedFile] | None = None
+from packprep.workers import Workers
 
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus:
-    inputs: list[Input]
-    stamps: list[list[tuple[int, int]]]
+    inputs: list[Input | StoredInput]
+    stamps: list[Any]
     sources: list[Source]
     lengths: np.ndarray
-    tally: Counter[str]  # targets, samples_without_targets, padding_stripped, eos_appended
+    group_bounds: np.ndarray  # of the samples of each of the corpus's paths
+    tally: Counter[str]  # an entry's, and skipped_rows
+    skipped: list[list[tuple[int, str]]]  # by source
+    places: list[Path | None]  # of each source's entry
+    reused: int  # sources that were not read again
     token_type: str | None
     tokens: MappedCorpus | None
 
     def fault(self, error: RowError) -> CorpusError:
         """Name the file and the row of an error about a sample."""
-        bounds = bounds_of(np.array([source.samples for source in self.sources]))
+        bounds = self._source_bounds()
         number = row_of(bounds, error.row)
-        return self.inputs[number].fault(error.row - int(bounds[number]), error.problem)
+        given, row = self.inputs[number], error.row - int(bounds[number])
+        if isinstance(given, Input):
+            return given.fault(row, error.problem)
+        return CorpusError(f"{place_of(given.file.path, given.file.format, row)}: {error.problem}")
+
+    def skipped_rows(self) -> Iterator[dict[str, object]]:
+        firsts = self._source_bounds().tolist()
+        for source, first, rows in zip(self.sources, firsts, self.skipped, strict=False):
+            for row, problem in rows:
+                yield {"sample": first + row, "file": source.path, "row": row, "error": problem}
 
     def check_unchanged(self) -> None:
         for given, stamp in zip(self.inputs, self.stamps, strict=True):
-            if given.stamp() != stamp:
+            if isinstance(given, Input) and given.stamp() != stamp:
                 raise corpus_changed(given.name)
 
+    def _source_bounds(self) -> np.ndarray:
+        return bounds_of(np.array([source.samples for source in self.sources]))
 
-def scan(
-    inputs: list[Input],
-    config: PlanConfig,
-    work: Path,
-    workers: int,
-    advance: Callable[[int], None],
-) -> Corpus:
-    """Tokens without random access are copied into `work`, which must outlive the result."""
-    for given in inputs:
-        if config.index_only and given.format not in MAPPERS:
-            raise _no_random_access(given)
-    stamps, stop = [given.stamp() for given in inputs], Event()
 
-    def report(tokens: int) -> None:
-        if stop.is_set():
-            raise CancelledError
-        advance(tokens)
-
-    def task(number: int) -> Scanned:
-        given = inputs[number]
-        try:
-            if config.lengths:
-                return _scan_lengths(given)
-            return _scan_tokens(given, config, work / f"tokens-{number}.arrow", report)
-        except RowError as error:
-            raise given.fault(error.row, error.problem) from None
-
-    parts = list(run_tasks(task, range(len(inputs)), workers, stop))
-    lengths = np.concatenate([part.lengths for part in parts])
-    if not lengths.any():
-        name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-        raise CorpusError(f"{name}: the corpus is empty, with no tokens to plan. Check the path.")
+def scan(inputs: list[Input | StoredInput], task: ScanTask | None, workers: Workers) -> Corpus:
+    """Without a task the inputs hold only lengths. Its folder must outlive the result."""
+    stamps = [given.stamp() if isinstance(given, Input) else None for given in inputs]
+    parts = _scan_each(inputs, task, workers)
     sources = [
-        Source(
-            path=given.name if given.format == "dataset" else str(given.origin.absolute()),
-            format=given.format,
-            samples=len(part.lengths),
-            tokens=int(part.lengths.sum()),
-            fingerprint=part.fingerprint,
-            probe=probe(given.origin, given.format, len(inputs)) if config.index_only else None,
-        )
+        _source(given, part, len(inputs) if task and task.index_only else 0)
         for given, part in zip(inputs, parts, strict=True)
     ]
-    openers = [part.opener for part in parts if part.opener]
-    narrow = max(part.largest_token for part in parts) < 2**16
+    skipped = [part.entry.skipped for part in parts]
+    if not any(source.tokens for source in sources):
+        raise _empty(
+            inputs,
+            [f"{s.path}, {rows[0][1]}" for s, rows in zip(sources, skipped, strict=True) if rows],
+        )
+    samples, groups = [source.samples for source in sources], [given.group for given in inputs]
+    tally = sum((Counter(part.entry.tally) for part in parts), Counter[str]())
+    narrow = max(part.entry.largest_token for part in parts) < 2**16
+    tokens = None
+    if task and task.folder:
+        openers = [_opener(*pair, task.settings) for pair in zip(inputs, parts, strict=True)]
+        tokens = MappedCorpus(openers, samples, len(task.settings.keep_columns))
     return Corpus(
         inputs=inputs,
         stamps=stamps,
         sources=sources,
-        lengths=lengths,
-        tally=sum((part.tally for part in parts), Counter()),
-        token_type=None if config.lengths else "uint16" if narrow else "int32",
-        tokens=MappedCorpus(
-            openers, [source.samples for source in sources], len(config.keep_columns)
-        )
-        if openers
-        else None,
+        lengths=np.concatenate([part.lengths for part in parts]) if parts[1:] else parts[0].lengths,
+        group_bounds=bounds_of(np.bincount(groups, samples).astype(np.int64)),
+        tally=tally + Counter(skipped_rows=sum(map(len, skipped))),
+        skipped=skipped,
+        places=[part.place for part in parts],
+        reused=sum(part.reused for part in parts),
+        token_type=task and ("uint16" if narrow else "int32"),
+        tokens=tokens,
     )
 
 
-def _scan_lengths(given: Input) -> Scanned:
-    lengths = read_lengths(given)
-    tally = Counter(
-        targets=int(lengths.sum() - np.count_nonzero(lengths)),
-        samples_without_targets=int(np.count_nonzero(lengths == 1)),
-    )
-    return Scanned(lengths, xxhash.xxh3_128_hexdigest(lengths.data), tally)
+def recorded_path(given: Input) -> str:
+    return str(given.origin.absolute()) if isinstance(given.origin, Path) else given.name
 
 
-def _scan_tokens(
-    given: Input, config: PlanConfig, copy: Path, report: Callable[[int], None]
-) -> Scanned:
-    mapper = MAPPERS.get(given.format)
-    in_place = bool(mapper and mapper(given.origin, config))
-    batches = read_samples(given, config)
-    opener = partial(open_mapped, given.origin, given.format, config)
-    if not in_place and not config.index_only:
-        batches, opener = _copied(batches, copy), partial(_open_copy, copy, config.keep_columns)
+def _scan_each(inputs: list[Any], task: ScanTask | None, workers: Workers) -> list[Scanned]:
+    if task is None:
+        return list(workers.local().map(scan_lengths_file, inputs))
+    # A dataset in memory is already here, and the only input.
+    if workers.executor and getattr(inputs[0], "format", None) != "dataset":
+        with progress("Scanning", "files", len(inputs)) as advance:
+            parts = []
+            for part in workers.map(task, map(_from_anywhere, inputs)):
+                parts.append(part)
+                advance(1)
+            return parts
+    stop = Event()
+    with progress("Scanning", "tokens") as advance:
 
-    lengths, largest = [np.empty(0, np.int64)], 0
-    tally: Counter[str] = Counter()
-    tokens_hash, targets_hash = xxhash.xxh3_128(), xxhash.xxh3_128()
-    for samples in batches:
-        lengths.append(np.diff(samples.bounds))
-        targets = samples.target_counts()
-        largest = max(largest, int(samples.tokens.max(initial=0)))
-        tokens_hash.update(samples.tokens.data)
-        if samples.is_target is not None:
-            targets_hash.update(samples.is_target.data)
-        tally.update(
-            targets=int(targets.sum()),
-            samples_without_targets=int(np.count_nonzero((targets == 0) & (lengths[-1] > 0))),
-            padding_stripped=samples.padding_stripped,
-            eos_appended=samples.eos_appended,
-        )
-        report(len(samples.tokens))
-    if config.index_only and not in_place:  # only now, as a bad row may have been the cause
-        raise _no_random_access(given)
-    joined = np.concatenate(lengths)
-    digest = xxhash.xxh3_128(joined.data)
-    digest.update(tokens_hash.digest() + targets_hash.digest())
-    return Scanned(joined, digest.hexdigest(), tally, largest, opener)
+        def report(tokens: int) -> None:
+            if stop.is_set():
+                raise CancelledError
+            advance(tokens)
+
+        return list(workers.local().map(replace(task, report=report), inputs, stop))
 
 
-def _no_random_access(given: Input) -> ConfigError:
-    return ConfigError(
-        f"{given.name}: --index-only needs random access, which only uncompressed Arrow files, "
-        "folders from save_to_disk and Megatron pairs have. Convert it, or leave --index-only out."
-    )
+def _from_anywhere(given: Any) -> Any:
+    """Another process may have another working folder."""
+    is_local = isinstance(given, Input) and isinstance(given.origin, Path)
+    return replace(given, origin=given.origin.absolute()) if is_local else given
 
 
-def _copied(batches: Iterable[Samples], path: Path) -> Iterator[Samples]:
-    """Pass the samples on, and keep them in an Arrow file."""
-    with ExitStack() as stack:
-        writer = None
-        for samples in batches:
-            flat = {"input_ids": samples.tokens, "loss_mask": samples.is_target, **samples.extras}
-            batch = pa.record_batch(
-                {
-                    name: pa.LargeListArray.from_arrays(samples.bounds, values)
-                    for name, values in flat.items()
-                    if values is not None
-                }
-            )
-            if writer is None:
-                file = stack.enter_context(pa.OSFile(str(path), "wb"))
-                writer = stack.enter_context(pa.ipc.new_file(file, batch.schema))
-            writer.write_batch(batch)
-            yield samples
+def _source(given: Input | StoredInput, part: Scanned, probed_files: int) -> Source:
+    known: dict[str, Any] = {
+        "samples": len(part.lengths),
+        "tokens": int(part.lengths.sum(dtype=np.int64)),
+        "fingerprint": part.entry.fingerprint,
+    }
+    if isinstance(given, StoredInput):
+        stored = str(given.entry) if probed_files else None
+        return Source(path=given.file.path, format=given.file.format, stored=stored, **known)
+    probed = probe(given.origin, given.format, probed_files) if probed_files else None
+    return Source(path=recorded_path(given), format=given.format, probe=probed, **known)
 
 
-def _open_copy(path: Path, kept: tuple[str, ...]) -> MappedFile:
-    file = map_arrow(path, ScanConfig(keep_columns=kept))
-    assert file, "the copy is written uncompressed"
-    return file
+def _opener(given: Any, part: Scanned, settings: ScanConfig) -> Callable[[], MappedFile]:
+    if part.place:
+        return partial(open_entry, part.place, settings.keep_columns)
+    return partial(open_mapped, given.origin.absolute(), given.format, settings)
+
+
+def _empty(inputs: list[Input | StoredInput], problems: list[str]) -> CorpusError:
+    first = inputs[0]
+    name = first.name if isinstance(first, Input) else first.file.path
+    name += f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
+    if problems:
+        return CorpusError(f"{name}: every row with tokens was skipped. The first: {problems[0]}")
+    return CorpusError(f"{name}: the corpus is empty, with no tokens to plan. Check the path.")

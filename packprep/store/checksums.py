@@ -43,7 +43,9 @@ def index_checksum(index: np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(index, "<i8").tobytes())
 
 
-def coverage(ids: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> int:
+def coverage(
+    ids: np.ndarray, starts: np.ndarray | int, stops: np.ndarray, times: np.ndarray | int = 1
+) -> int:
     """A sum over pieces that, modulo 2**64, depends only on which tokens they cover, how often.
 
     A piece adds a hash of where it stops and takes away a hash of where it starts, so the terms of
@@ -51,7 +53,8 @@ def coverage(ids: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> in
     """
     sample = scramble(ids.astype(np.uint64))
     ends = scramble(sample + stops.astype(np.uint64))
-    return int((ends - scramble(sample + np.asarray(starts).astype(np.uint64))).sum())
+    terms = ends - scramble(sample + np.asarray(starts).astype(np.uint64))
+    return int((terms * np.asarray(times).astype(np.uint64)).sum())
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

@@ -10,10 +10,12 @@ from packprep.errors import CorpusError
 from packprep.scan_config import ScanConfig
 from packprep.store.arrow_files import map_arrow
 from packprep.store.discovery import Paths, find_files, parts_of
-from packprep.store.files import map_file
-from packprep.store.manifest import Manifest
+from packprep.store.entries import fingerprint_of, open_entry
+from packprep.store.files import locate, map_file, retrying
+from packprep.store.manifest import STORE, Manifest, Source
 from packprep.store.mapped import MappedCorpus, MappedFile, corpus_changed
 from packprep.store.megatron import map_megatron
+from packprep.store.token_store import entry_of, read_store
 
 MAPPERS: dict[str, Callable[[Path, ScanConfig], MappedFile | None]] = {
     "arrow": map_arrow,
@@ -48,10 +50,10 @@ def open_mapped(path: Path, form: str, config: ScanConfig) -> MappedFile:
 
 
 def open_corpus(manifest: Manifest, moved_to: Paths | None) -> MappedCorpus:
-    sources = manifest.sources
-    paths = [Path(source.path) for source in sources]
+    sources, settings = manifest.sources, manifest.settings
+    paths = [locate(source.stored or source.path) for source in sources]
     if moved_to is not None:
-        paths = [path for path, _, _ in find_files(moved_to)]
+        paths = [path for found in find_files(moved_to) for path in _places(*found[:2])]
         if len(paths) != len(sources):
             raise CorpusError(
                 f"{moved_to}: it has {len(paths)} corpus files, and the plan was made from "
@@ -60,13 +62,28 @@ def open_corpus(manifest: Manifest, moved_to: Paths | None) -> MappedCorpus:
     openers = []
     for path, source in zip(paths, sources, strict=True):
         try:
-            if probe(path, source.format, len(sources)) != source.probe:
-                raise corpus_changed(path)
+            _check(path, source, len(sources))
         except FileNotFoundError:
             raise CorpusError(
                 f"{path}: this index-only plan's corpus is not there. If it has moved, say where "
                 "to: corpus= for PackedReader, or --corpus for `packprep verify`."
             ) from None
-        openers.append(partial(open_mapped, path.absolute(), source.format, manifest.settings))
-    kept = len(manifest.settings.keep_columns)
-    return MappedCorpus(openers, [source.samples for source in sources], kept)
+        if source.stored:
+            openers.append(partial(open_entry, path.absolute(), settings.keep_columns))
+        else:
+            openers.append(partial(open_mapped, path.absolute(), source.format, settings))
+    return MappedCorpus(openers, [source.samples for source in sources], len(settings.keep_columns))
+
+
+def _places(path: Path, form: str) -> list[Path]:
+    return [entry_of(path, file) for file in read_store(path).files] if form == "store" else [path]
+
+
+def _check(path: Path, source: Source, files: int) -> None:
+    if not source.stored:
+        same = source.format in MAPPERS and probe(path, source.format, files) == source.probe
+    else:
+        retrying((path.parent.parent / STORE).stat)
+        same = fingerprint_of(path) == source.fingerprint
+    if not same:
+        raise corpus_changed(source.path if source.stored else path)

@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of
+from packprep.store.files import read_ranges
 from packprep.store.samples import IGNORE, RawRows, clean
 
 _MAPPED_FILES = 16384  # Linux allows a process 65,530 mappings
+_GAP = 2**16  # bytes that are cheaper to fetch than to leave out
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,36 @@ def select_tokens(tokens: PieceTokens, lengths: np.ndarray, pieces: np.ndarray) 
     return PieceTokens(*flat, tokens.last_labels[pieces], extras, tokens.last_extras[:, pieces])
 
 
+def slice_tokens(tokens: PieceTokens, pieces: slice, slots: slice) -> PieceTokens:
+    cuts = slots, slots, pieces, slots, pieces
+    columns = zip(vars(tokens).values(), cuts, strict=True)
+    return PieceTokens(*(values[..., cut] for values, cut in columns if values is not None))
+
+
+@dataclass(frozen=True)
+class RemoteValues:
+    """A flat file in object storage."""
+
+    path: Path
+    kind: pa.DataType
+
+    def gather(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Ranges that lie close together are fetched as one."""
+        order, width = np.argsort(starts, kind="stable"), self.kind.byte_width
+        firsts, ends = starts[order], np.maximum.accumulate((starts + sizes)[order])
+        opens = np.append(True, firsts[1:] > ends[:-1] + _GAP // width)
+        lows, highs = firsts[opens], ends[np.append(opens[1:], True)]
+        data = read_ranges(self.path, (lows * width).tolist(), (highs * width).tolist())
+        fetched = as_values(pa.py_buffer(b"".join(data)), self.kind)
+        if len(fetched) != (highs - lows).sum():
+            raise corpus_changed(self.path)
+        run = np.searchsorted(lows, starts, side="right") - 1
+        return gather(fetched, bounds_of(highs - lows)[run] + starts - lows[run], sizes)
+
+
 @dataclass(frozen=True)
 class MappedColumn:
-    values: pa.Array  # the whole file, seen as the column's type
+    values: pa.Array | RemoteValues  # the whole file, seen as the column's type
     starts: np.ndarray  # of each row in `values`
 
 
@@ -58,7 +87,13 @@ class MappedFile:
     lengths: np.ndarray  # of the rows as they are stored
     append_eos: int | None
 
-    def read(self, rows: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> PieceTokens:
+    def read(
+        self,
+        rows: np.ndarray,
+        offsets: np.ndarray,
+        lengths: np.ndarray,
+        token_type: str | None = None,
+    ) -> PieceTokens:
         """Read only these pieces, however long their samples are.
 
         Each is read with the token before it and the token after it, and cleaned like a whole row.
@@ -88,7 +123,8 @@ class MappedFile:
             loss_mask = _take(np.append(samples.is_target[1:], False), starts, lengths)
         loss_mask[np.cumsum(lengths) - 1] = has_label
         last_labels = np.where(has_label, samples.tokens[following], IGNORE).astype(np.int32)
-        columns = _take(samples.tokens, starts, lengths), loss_mask, last_labels
+        ids = samples.tokens.astype(token_type or np.int32, copy=False)
+        columns = _take(ids, starts, lengths), loss_mask, last_labels
         if not samples.extras:
             return PieceTokens(*columns)
         extras = np.stack([_take(own, starts, lengths) for own in samples.extras.values()])
@@ -98,6 +134,7 @@ class MappedFile:
     def _left_padding(self, rows: np.ndarray) -> np.ndarray:
         padding = np.zeros(len(rows), np.int64)
         if mask := self.columns.get("attention_mask"):
+            assert not isinstance(mask.values, RemoteValues), "a store has no padding"
             starts, sizes = mask.starts[rows], self.lengths[rows]
             padded = (sizes > 0) & (mask.values.take(starts).to_numpy(zero_copy_only=False) == 0)
             if padded.any():
@@ -115,27 +152,43 @@ class MappedCorpus:
     def __init__(
         self, openers: Sequence[Callable[[], MappedFile]], samples: Sequence[int], kept: int
     ) -> None:
-        self._kept = kept  # the number of kept columns
+        self.kept = kept  # the number of kept columns
         self._bounds = bounds_of(np.array(samples))
         self._openers = openers
         self._open = lru_cache(_MAPPED_FILES)(lambda number: openers[number]())
 
     def __reduce__(self) -> tuple[object, ...]:
-        return MappedCorpus, (self._openers, np.diff(self._bounds).tolist(), self._kept)
+        return MappedCorpus, (self._openers, np.diff(self._bounds).tolist(), self.kept)
 
     def files_of(self, ids: np.ndarray) -> list[str]:
         return [str(self._open(int(number)).path) for number in np.unique(self._file_numbers(ids))]
 
-    def read(self, ids: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> PieceTokens:
+    def part_for(self, ids: np.ndarray) -> "MappedCorpus":
+        """One that reads only these samples' files, and so is small enough to send with a task."""
+        needed = np.unique(self._file_numbers(ids))
+        cuts = np.unique(np.concatenate([[0], needed, needed + 1]))
+        openers = [self._openers[number] for number in cuts[:-1].tolist()]
+        return MappedCorpus(openers, np.diff(self._bounds[cuts]).tolist(), self.kept)
+
+    def read(
+        self,
+        ids: np.ndarray,
+        offsets: np.ndarray,
+        lengths: np.ndarray,
+        token_type: str | None = None,
+    ) -> PieceTokens:
+        """The ids come as int32, or as a `token_type` that the scan found them to fit."""
         if not len(ids):
-            extras = np.empty((self._kept, 0), np.float32) if self._kept else None
+            extras = np.empty((self.kept, 0), np.float32) if self.kept else None
             empty = np.empty(0, np.int32)
-            return PieceTokens(empty, np.empty(0, bool), empty, extras, extras)
+            return PieceTokens(
+                empty.astype(token_type or np.int32), np.empty(0, bool), empty, extras, extras
+            )
         lengths = lengths.astype(np.int64)
         file = self._file_numbers(ids)
         order = np.argsort(file, kind="stable")
         parts = [
-            self._read_file(int(file[own[0]]), ids[own], offsets[own], lengths[own])
+            self._read_file(int(file[own[0]]), ids[own], offsets[own], lengths[own], token_type)
             for own in np.split(order, np.flatnonzero(np.diff(file[order])) + 1)
         ]
         if len(parts) == 1:
@@ -146,13 +199,18 @@ class MappedCorpus:
         return np.searchsorted(self._bounds, ids, side="right") - 1
 
     def _read_file(
-        self, number: int, ids: np.ndarray, offsets: np.ndarray, lengths: np.ndarray
+        self,
+        number: int,
+        ids: np.ndarray,
+        offsets: np.ndarray,
+        lengths: np.ndarray,
+        token_type: str | None,
     ) -> PieceTokens:
         file = self._open(number)
         if len(file.lengths) != self._bounds[number + 1] - self._bounds[number]:
             raise corpus_changed(file.path)
         try:
-            return file.read(ids - self._bounds[number], offsets, lengths)
+            return file.read(ids - self._bounds[number], offsets, lengths, token_type)
         except RowError:  # the scan found no fault in this file
             raise corpus_changed(file.path) from None
 
@@ -168,8 +226,10 @@ def as_values(file: pa.Buffer, kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, file.size * 8 // kind.bit_width, [None, file], null_count=0)
 
 
-def gather(values: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def gather(values: pa.Array | RemoteValues, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """`values[start:start + size]` for each range, back to back, copied by Arrow."""
+    if isinstance(values, RemoteValues):
+        return values.gather(starts, sizes)
     ranges = pa.LargeListViewArray.from_arrays(starts, sizes, values)
     return ranges.flatten().to_numpy(zero_copy_only=False)
 

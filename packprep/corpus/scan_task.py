@@ -1,0 +1,101 @@
+"""The scan of one input. It runs on a thread, or on a worker of a cluster."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from packprep import __version__
+from packprep.corpus.inputs import Input, read_lengths, read_samples
+from packprep.corpus.stores import StoredInput
+from packprep.errors import ConfigError, CorpusError
+from packprep.scan_config import ScanConfig
+from packprep.store.entries import Entry, read_entry, take_in
+from packprep.store.files import is_remote
+from packprep.store.indexed import MAPPERS
+from packprep.store.mapped import corpus_changed
+from packprep.store.samples import Samples
+
+_LENGTHS = 2**22  # at a time
+
+
+@dataclass(frozen=True)
+class Scanned:
+    entry: Entry
+    lengths: np.ndarray
+    place: Path | None = None  # of its entry; None if the input is read where it is
+    reused: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanTask:
+    settings: ScanConfig
+    encoder: str | None  # its fingerprint
+    folder: Path | None  # for entries; None if only lengths are wanted
+    in_place: bool = False  # whether an input with random access needs no entry
+    index_only: bool = False
+    report: Callable[[int], None] | None = None
+
+    def __call__(self, given: Input | StoredInput) -> Scanned:
+        if isinstance(given, StoredInput):
+            return Scanned(*read_entry(given.entry, self.folder is not None), given.entry, True)
+        if self.folder is None or (self.in_place and self._has_random_access(given)):
+            return Scanned(*take_in(self._read(given), None))
+        if self.index_only:
+            take_in(self._read(given), None)  # first, as a bad row may have been the cause
+            raise no_random_access(given)
+        content = given.content_hash()
+        place = self.folder / self._key(given, content)
+        if content:
+            with suppress(CorpusError):
+                return Scanned(*read_entry(place, check_tokens=True), place, True)
+        return Scanned(*take_in(self._read(given), place), place)
+
+    def _has_random_access(self, given: Input) -> bool:
+        if given.format not in MAPPERS or self.encoder or is_remote(given.origin):
+            return False
+        return MAPPERS[given.format](given.origin, self.settings) is not None
+
+    def _key(self, given: Input, content: str | None) -> str:
+        """Of all that decides the entry. A tokenizer counts by its content, not by its name."""
+        settings = self.settings.scan_settings() | {
+            "tokenizer": self.encoder,
+            "chat_template": None,
+        }
+        parts = [content, given.format, settings, __version__]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+    def _read(self, given: Input) -> Iterator[Samples]:
+        stamp = given.stamp()
+        for samples in read_samples(given, self.settings):
+            if self.report:
+                self.report(len(samples.tokens))
+            yield samples
+        if given.stamp() != stamp:  # before the entry is recorded under the old content's key
+            raise corpus_changed(given.name)
+
+
+def scan_lengths_file(given: Input) -> Scanned:
+    lengths, digest = read_lengths(given), xxhash.xxh3_128()
+    tally = {"targets": 0, "samples_without_targets": 0}
+    for start in range(0, len(lengths), _LENGTHS):
+        own = lengths[start : start + _LENGTHS].astype(np.int64)
+        digest.update(own.data)
+        tally["targets"] += int(own.sum() - np.count_nonzero(own))
+        tally["samples_without_targets"] += int(np.count_nonzero(own == 1))
+    entry = Entry(
+        hashes={}, fingerprint=digest.hexdigest(), kept=[], tally=tally, largest_token=0, skipped=[]
+    )
+    return Scanned(entry, lengths)
+
+
+def no_random_access(given: Input) -> ConfigError:
+    return ConfigError(
+        f"{given.name}: --index-only needs random access, which only token stores have, and token "
+        "ids on a disk in uncompressed Arrow files, folders from save_to_disk or Megatron pairs. "
+        "Make a store with `packprep scan`, or leave --index-only out."
+    )

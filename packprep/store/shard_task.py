@@ -1,0 +1,102 @@
+"""Write one shard. This runs on a thread, or on a worker of a cluster."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from packprep.ragged import bounds_of, row_sums
+from packprep.schedule import Schedule, select_packs
+from packprep.store.checksums import index_checksum
+from packprep.store.durable import creating, read_record, size_of, write_record
+from packprep.store.folder import RECORD
+from packprep.store.manifest import Shard
+from packprep.store.mapped import MappedCorpus, PieceTokens, slice_tokens
+from packprep.store.rows import INDEX, encode
+from packprep.store.shuffle import Slices
+
+Written = tuple[Shard, int]  # with its number of targets
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardTask:
+    name: str
+    schedule: Schedule
+    batches: list[tuple[int, int]]  # of packs
+    schema: pa.Schema
+    token_type: str | None
+    plan_id: str
+    folder: Path
+    records: Path
+    # For a plan of lengths, whether each piece ends its sample.
+    source: MappedCorpus | Slices | np.ndarray
+
+    def finished(self) -> Written | None:
+        """The shard, if a run that was stopped wrote it whole."""
+        record = read_record(self._record())
+        if record and record["shard"]["size"] == size_of(self.folder / self.name):
+            return Shard(**record["shard"]), record["targets"]
+        return None
+
+    def __call__(self) -> Written:
+        source = self.source.in_order() if isinstance(self.source, Slices) else self.source
+        slots, parts = bounds_of(self.schedule.lengths), []
+        with creating(self.folder / self.name) as file:
+            with pa.ipc.new_file(file, self.schema) as writer:
+                for start, stop in self.batches:
+                    part = select_packs(self.schedule, np.arange(start, stop))
+                    pieces = slice(*self.schedule.bounds[[start, stop]])
+                    targets, tokens = self._read(source, part, pieces, slots)
+                    batch = encode(part, targets, tokens, self.schema, self.plan_id)
+                    writer.write_batch(batch)
+                    parts.append(np.column_stack([batch[column].to_numpy() for column in INDEX]))
+            size = file.tell()
+        index = np.concatenate(parts)
+        first, last, targets = int(index[0, 0]), int(index[-1, 0]), int(index[:, -1].sum())
+        shard = Shard(
+            name=self.name,
+            first_step=first,
+            steps=last - first + 1,
+            packs=len(index),
+            size=size,
+            index_checksum=index_checksum(index),
+        )
+        write_record(self._record(), {"shard": asdict(shard), "targets": targets})
+        return shard, targets
+
+    def _read(
+        self,
+        source: MappedCorpus | PieceTokens | np.ndarray,
+        part: Schedule,
+        pieces: slice,
+        slots: np.ndarray,
+    ) -> tuple[np.ndarray, PieceTokens | None]:
+        """Each pack's number of targets, and the tokens if there are any."""
+        if isinstance(source, np.ndarray):
+            return row_sums(part.lengths - source[pieces], part.bounds), None
+        if isinstance(source, PieceTokens):
+            tokens = slice_tokens(source, pieces, slice(slots[pieces.start], slots[pieces.stop]))
+        else:
+            tokens = source.read(
+                part.sample_ids, part.sample_offsets, part.lengths, self.token_type
+            )
+        return _count(tokens.loss_mask, bounds_of(part.lengths)[part.bounds]), tokens
+
+    def _record(self) -> Path:
+        """Its name covers the packs too, which a custom scheduler decides."""
+        digest = xxhash.xxh3_64()
+        for column in self.schedule.sample_ids, self.schedule.bounds:
+            digest.update(np.ascontiguousarray(column).data)
+        return self.records / f"{self.name}-{digest.hexdigest()}{RECORD}"
+
+
+def _count(mask: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The true values in each row. Most are true, or come in runs, so this finds the changes."""
+    changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    starts = np.append(0, changes)
+    values = mask[starts] if len(mask) else np.zeros(1, bool)
+    before = bounds_of(np.diff(starts) * values[:-1])
+    run = np.searchsorted(starts, bounds, side="right") - 1
+    return np.diff(before[run] + (bounds - starts[run]) * values[run])

@@ -1,0 +1,117 @@
+"""A token store: a manifest, and an entry for each file of the corpus that was scanned into it."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from packprep.errors import CorpusError, PlanError
+from packprep.scan_config import ScanConfig
+from packprep.store.durable import (
+    make_folder,
+    names_in,
+    read_record,
+    remove,
+    sync_folder,
+    write_record,
+)
+from packprep.store.files import is_remote, retrying
+from packprep.store.folder import Claim, claimed, is_part, list_skipped, refuse_others, remove_parts
+from packprep.store.manifest import SKIPPED, STORE
+from packprep.wording import counted
+
+STORE_VERSION = 1
+ENTRIES = "tokens"
+
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredFile:
+    path: str
+    format: str
+    key: str  # of its entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenStore:
+    settings: ScanConfig
+    vocabulary: str | None  # a fingerprint of what the token ids mean
+    files: list[StoredFile]
+
+
+def read_store(path: Path) -> TokenStore:
+    """`path` is the store's manifest."""
+    try:
+        version = json.loads(retrying(path.read_bytes))["format_version"]
+        if version != STORE_VERSION:
+            raise CorpusError(
+                f"{path}: the store has format version {version!r}, and this release reads "
+                f"version {STORE_VERSION}. Upgrade packprep."
+            )
+        fields = read_record(path) or {}
+        files = [StoredFile(**file) for file in fields["files"]]
+        if files and all(_KEY.fullmatch(file.key) for file in files):
+            settings = ScanConfig(**fields["settings"])
+            return TokenStore(settings=settings, vocabulary=fields["vocabulary"], files=files)
+    except CorpusError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise CorpusError(
+        f"{path}: the store's manifest is damaged. Copy the store again, or run its "
+        "`packprep scan` again with --force, which keeps the tokens that are sound."
+    )
+
+
+def entry_of(manifest: Path, file: StoredFile) -> Path:
+    return manifest.parent / ENTRIES / file.key
+
+
+@contextmanager
+def filling(folder: Path, paths: Iterable[str], force: bool) -> Iterator[Claim]:
+    """Claim a new store, or one that a scan of these files may bring up to date."""
+    wanted = set(paths)
+    with claimed(folder, lambda folder: _check_free(folder, wanted, force)) as claim:
+        entries = claim.folder / ENTRIES
+        make_folder(entries)
+        remove_parts(entries)
+        try:
+            yield claim
+        finally:
+            if not is_remote(entries):
+                with suppress(OSError):  # it holds finished work
+                    entries.rmdir()
+
+
+def commit_store(claim: Claim, store: TokenStore, skipped: Iterable[dict[str, object]]) -> None:
+    """Write the manifest, and then delete the entries that it does not list."""
+    entries, keys = claim.folder / ENTRIES, {file.key for file in store.files}
+    claim.check()
+    sync_folder(entries)
+    list_skipped(claim.folder, skipped)
+    write_record(claim.folder / STORE, {"format_version": STORE_VERSION, **asdict(store)})
+    sync_folder(claim.folder)
+    for name in names_in(entries):
+        if _is_entry(name) and name[:32] not in keys:
+            remove(entries / name)
+
+
+def _is_entry(name: str) -> bool:
+    return _KEY.fullmatch(name.partition(".")[0]) is not None
+
+
+def _check_free(folder: Path, paths: set[str], force: bool) -> None:
+    if not (folder / STORE).is_file():
+        names = names_in(folder / ENTRIES)
+        is_own = all(_is_entry(n) or is_part(n) for n in names) and not (folder / ENTRIES).is_file()
+        refuse_others(folder, [ENTRIES, *[SKIPPED] * bool(names)] if is_own else [], "token store")
+    elif not force and (
+        gone := [f for f in read_store(folder / STORE).files if f.path not in paths]
+    ):
+        raise PlanError(
+            f"{folder}: the store holds {counted(len(gone), 'file')} that this corpus lacks, such "
+            f"as {gone[0].path}. Name them too, or pass --force to drop what is not needed."
+        )

@@ -1,0 +1,149 @@
+"""The shuffle through spill files, executors, and Dask: each writes what a plain local run does."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from corpora import contents, masked_rows, random_rows, write_arrow, write_jsonl, write_megatron
+
+from packprep import PlanConfig, PlanError, build, make_plan, make_store
+from packprep.store import shuffle, writer
+from packprep.store.files import locate
+
+CONFIG = PlanConfig(seq_len=64, dp=2, micro_batches=1, overlong="split", epochs=2)
+
+
+@pytest.fixture
+def corpus(small_shards, monkeypatch):
+    monkeypatch.setattr(shuffle, "CHUNK", 3000)
+    return [
+        write_jsonl("a.jsonl", masked_rows(500, 150)),
+        write_arrow("b.arrow", masked_rows(300, 60, 1)),
+        write_megatron("c.idx", random_rows(200, 40)),
+    ]
+
+
+@pytest.mark.parametrize("fan_out", [2, 5, 256])
+@pytest.mark.parametrize("index_only", [False, True])
+def test_the_shuffle_writes_the_same_bytes(corpus, fan_out, index_only, monkeypatch):
+    config = PlanConfig(**vars(CONFIG) | {"index_only": index_only})
+    make_plan(corpus[index_only:], "direct", config)
+    assert len(contents("direct")) > 6
+    monkeypatch.setattr(shuffle, "FAN_OUT", fan_out)
+    monkeypatch.setattr(build, "fits_in_memory", lambda size: False)
+    make_plan(corpus[index_only:], "shuffled", config)
+    assert contents("shuffled") == contents("direct")
+
+
+def test_the_shuffle_carries_kept_columns_and_shards_of_fillers(small_shards, monkeypatch):
+    rows = [row | {"w": row["input_ids"][::-1]} for row in masked_rows(200, 99)]
+    config = PlanConfig(seq_len=64, dp=30, global_batch_size=9, keep_columns="w", overlong="split")
+    make_plan(write_jsonl("a.jsonl", rows), "direct", config)
+    monkeypatch.setattr(build, "fits_in_memory", lambda size: False)
+    make_plan("a.jsonl", "shuffled", config)
+    assert contents("shuffled") == contents("direct")
+
+
+def test_the_shuffle_reads_in_order_and_in_large_slices(corpus, monkeypatch):
+    ids, slices = [], []
+    read, fetch = shuffle.MappedCorpus.read, shuffle.Slices._fetch
+    monkeypatch.setattr(shuffle.MappedCorpus, "read", lambda *a: ids.extend(a[1]) or read(*a))
+    monkeypatch.setattr(shuffle.Slices, "_fetch", lambda *a: slices.append(a[1][3]) or fetch(*a))
+    monkeypatch.setattr(shuffle, "FAN_OUT", 4)
+    monkeypatch.setattr(build, "fits_in_memory", lambda size: False)
+    make_plan(corpus, "plan", CONFIG, workers=1)
+    assert ids == sorted(ids)
+    assert sum(slices) / len(slices) > 0.6 * shuffle.CHUNK / shuffle.FAN_OUT
+
+
+def test_a_changed_spill_is_noticed(corpus, monkeypatch):
+    def damage(*arguments):
+        sources = shuffle.shuffle(*arguments)
+        (sources[0].folder / "0").write_bytes(b"\1" * 9999)
+        return sources
+
+    monkeypatch.setattr(writer, "shuffle", damage)
+    monkeypatch.setattr(build, "fits_in_memory", lambda size: False)
+    with pytest.raises(PlanError, match="temporary file has changed"):
+        make_plan(corpus, "plan", CONFIG)
+
+
+def test_tokens_never_pass_through_the_driver():
+    sizes = []
+
+    class Counting(ThreadPoolExecutor):
+        def submit(self, *task):
+            future = super().submit(*pickle.loads(pickle.dumps(task)))
+            sizes.append(len(pickle.dumps((task, future.result()))))
+            return future
+
+    corpus = write_jsonl("a.jsonl", [{"input_ids": list(range(5000))}] * 40)
+    with Counting(1) as executor:
+        make_plan(corpus, "plan", PlanConfig(seq_len=4096, overlong="truncate"), executor=executor)
+    assert len(sizes) >= 4
+    assert sum(sizes) < 40 * 5000 / 8
+
+
+def test_a_pool_of_processes_in_another_folder(corpus):
+    make_plan(corpus, "local", CONFIG)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.chdir, ("/",)) as pool:
+        make_plan(corpus, "plan", CONFIG, executor=pool)
+    assert contents("plan") == contents("local")
+
+
+def remote_contents(url):
+    folder = locate(url)
+    names = folder.fs.find(folder.path)
+    return {name.removeprefix(f"{folder.path}/"): folder.fs.cat_file(name) for name in names}
+
+
+def test_stores_and_plans_in_object_storage(corpus, tmp_path):
+    root = f"memory://{tmp_path.name}"
+    make_store(corpus, "store")
+    make_store(corpus, f"{root}/store")
+    assert remote_contents(f"{root}/store") == contents("store")
+    make_plan("store", "plan", CONFIG)
+    make_plan(corpus[0], f"{root}/plan", CONFIG)
+    make_plan(f"{root}/store", f"{root}/plan", CONFIG, force=True)
+    assert remote_contents(f"{root}/plan/packs") == contents("plan/packs")
+    assert remote_contents(f"{root}/plan").keys() == contents("plan").keys()
+
+
+class KillsItsWorker:
+    """Wraps a task, and the first time that it runs, kills the process once the task has run."""
+
+    def __init__(self, work, marker):
+        self.work, self.marker = work, marker
+
+    def __call__(self, task):
+        result = self.work(task)
+        if not self.marker.exists():
+            self.marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+
+def test_dask_writes_the_same_bytes_although_workers_are_killed(corpus, cli, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    submit, kinds = distributed.cfexecutor.ClientExecutor.submit, set()
+
+    def submit_killer(executor, work, task):
+        kinds.add(kind := getattr(work, "__name__", "scan"))
+        if kind in ("scan", "call", "_write"):
+            work = KillsItsWorker(work, Path(f"killed-{kind}").absolute())
+        return submit(executor, work, task)
+
+    monkeypatch.setattr(distributed.cfexecutor.ClientExecutor, "submit", submit_killer)
+    command = "plan a.jsonl b.arrow c.idx --seq-len 64 --dp 2 --overlong split -o"
+    cli(f"{command} local")
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(
+        **loopback, processes=True, n_workers=2, threads_per_worker=1
+    ) as cluster:
+        cli(f"{command} plan --cluster {cluster.scheduler_address}")
+    assert len(list(Path().glob("killed-*"))) == 3, kinds
+    assert contents("plan") == contents("local")

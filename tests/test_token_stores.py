@@ -1,0 +1,176 @@
+"""Scan once, plan many times."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from corpora import WRITERS, contents, masked_rows, random_rows, read_table, write_jsonl
+
+from packprep import (
+    ConfigError,
+    CorpusError,
+    PackedReader,
+    PlanConfig,
+    PlanError,
+    make_plan,
+    make_store,
+)
+from packprep.build import build_plan, build_store
+from packprep.scan_config import ScanConfig
+
+LAYOUT = {"seq_len": 32, "cp": 2, "micro_batches": 2, "overlong": "split"}
+FILES = ["a.jsonl", "b.jsonl"]
+
+
+@pytest.fixture(autouse=True)
+def files(in_tmp_path):
+    write_jsonl("a.jsonl", weighted(masked_rows(60, 90)))
+    write_jsonl("b.jsonl", weighted(random_rows(30, 20)))
+
+
+def weighted(rows):
+    return [row | {"weight": [token / 8 for token in row["input_ids"]]} for row in rows]
+
+
+def scan(files=FILES, force=False, **settings):
+    return build_store(files, "store", ScanConfig(**settings), 1, force)
+
+
+def replay(plan, **options):
+    batches = (batch for step in PackedReader(plan, dp_rank=0, **options) for batch in step)
+    return [(batch.tokens.tolist(), batch.labels.tolist()) for batch in batches]
+
+
+@pytest.mark.parametrize("settings", [{}, {"append_eos": 7, "keep_columns": ["weight"]}])
+def test_a_store_plans_as_its_corpus_does(settings):
+    make_plan(FILES, "direct", PlanConfig(**LAYOUT, **settings))
+    make_store(FILES, "store", **settings)
+    for file in FILES:
+        os.remove(file)
+    make_plan("store", "plan", PlanConfig(**LAYOUT))
+    assert contents("plan/packs") == contents("direct/packs")
+    make_plan("store", "index", PlanConfig(**LAYOUT, index_only=True))
+    assert replay("index") == replay("direct")
+    os.rename("store", "moved")
+    with pytest.raises(CorpusError, match="If it has moved"):
+        replay("index")
+    assert replay("index", corpus="moved") == replay("direct")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_can_be_stored(name):
+    corpus = WRITERS[name](name, random_rows(20, 30))
+    make_store(corpus, "store")
+    make_plan("store", "plan", PlanConfig(seq_len=32))
+    make_plan(corpus, "direct", PlanConfig(seq_len=32))
+    assert read_table("plan") == read_table("direct")
+
+
+def test_a_rerun_redoes_only_what_changed():
+    assert [scan().reused, scan().reused] == [0, 2]
+    os.utime("a.jsonl", (1, 1))
+    assert scan().reused == 2
+    before = os.stat("b.jsonl")
+    Path("b.jsonl").write_text(Path("b.jsonl").read_text().replace("1", "2"))
+    os.utime("b.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert scan().reused == 1
+    assert scan(append_eos=3).reused == 0
+    make_store(FILES, "fresh", append_eos=3)
+    assert contents("store") == contents("fresh")
+
+
+def test_a_rerun_drops_files_only_by_force():
+    scan()
+    before = contents("store")
+    with pytest.raises(PlanError, match=r"1 file that this corpus lacks.*b.jsonl.*--force"):
+        scan(FILES[:1])
+    assert contents("store") == before
+    shutil.move("a.jsonl", "c.jsonl")
+    assert scan(["c.jsonl"], force=True).reused == 1
+
+
+def test_a_bad_row_keeps_the_files_before_it():
+    Path("c.jsonl").write_text('{"input_ids": [-1]}')
+    with pytest.raises(CorpusError, match=r"c\.jsonl, line 1"):
+        scan([*FILES, "c.jsonl"])
+    assert scan().reused == 2
+
+
+def test_a_changed_or_missing_file_of_a_store_is_refused_and_then_redone():
+    scan(keep_columns=["weight"])
+    whole = contents("store")
+    for name, data in whole.items():
+        for damage in "flip", "cut", "remove":
+            path, at = Path("store", name), data.index(b"0") if "json" in name else len(data) // 2
+            flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+            path.write_bytes(flipped if damage == "flip" else data[:-9])
+            if damage == "remove":
+                path.unlink()
+            with pytest.raises(CorpusError, match="store"):
+                make_plan("store", "plan", PlanConfig(**LAYOUT))
+            scan(force=True, keep_columns=["weight"])
+            assert contents("store") == whole
+
+
+def test_a_newer_store_is_refused():
+    scan()
+    Path("store/token-store.json").write_text('{"format_version": 2}')
+    with pytest.raises(CorpusError, match=r"version 2.*Upgrade"):
+        make_plan("store", "plan", PlanConfig(**LAYOUT))
+
+
+@pytest.mark.parametrize("setting", [{"append_eos": 1}, {"keep_columns": ["weight"]}])
+@pytest.mark.parametrize("corpus", [["store"], ["store", "a.jsonl"]])
+def test_a_plan_cannot_change_a_stores_tokens(corpus, setting):
+    scan()
+    with pytest.raises(ConfigError, match="was not scanned with this --"):
+        make_plan(corpus, "plan", PlanConfig(**LAYOUT, **setting))
+
+
+def test_stores_and_plans_stay_out_of_each_others_folders():
+    scan()
+    make_plan("store", "plan", PlanConfig(**LAYOUT))
+    with pytest.raises(PlanError, match="is not a plan"):
+        make_plan(FILES, "store", PlanConfig(**LAYOUT), force=True)
+    with pytest.raises(PlanError, match="is not a token store"):
+        make_store(FILES, "plan", force=True)
+    with pytest.raises(ConfigError, match="token store already"):
+        make_store("store", "again")
+
+
+def test_errors_name_the_file_behind_a_store():
+    write_jsonl("b.jsonl", [{"input_ids": [1]}, {"input_ids": [1] * 200}])
+    scan()
+    with pytest.raises(CorpusError, match=r"b\.jsonl, line 2: 200 tokens"):
+        make_plan("store", "plan", PlanConfig(seq_len=100))
+
+
+def test_an_index_only_plan_notices_a_new_scan():
+    scan()
+    make_plan("store", "plan", PlanConfig(**LAYOUT, index_only=True))
+    scan(append_eos=1)
+    with pytest.raises(CorpusError, match="has changed"):
+        replay("plan")
+
+
+def test_skipped_rows_are_listed_beside_the_store_and_its_plans():
+    Path("b.jsonl").write_text('{"input_ids": [1, 2]}\n\n{"input_ids": [-1]}\n{"input_ids": []}\n')
+    scan(on_error="skip")
+    counts = build_plan("store", "plan", PlanConfig(**LAYOUT), 1, False).counts
+    assert (counts.skipped_rows, counts.empty_samples) == (1, 1)
+    for folder in "store", "plan":
+        row = json.loads(Path(folder, "skipped.jsonl").read_text())
+        assert (row["sample"], Path(row["file"]).name, row["row"]) == (61, "b.jsonl", 1)
+        assert "line 3" in row["error"]
+    make_plan("a.jsonl", "plan", PlanConfig(**LAYOUT), force=True)
+    assert not Path("plan/skipped.jsonl").exists()
+
+
+def test_the_store_of_format_1_opens():
+    stored = Path(__file__).parent / "stored" / "store-1"
+    make_plan(stored / "store", "plan", PlanConfig(**LAYOUT))
+    settings = {"append_eos": 7, "keep_columns": ["weight"]}
+    make_plan(stored / "corpus.jsonl", "direct", PlanConfig(**LAYOUT, **settings))
+    assert read_table("plan") == read_table("direct")
