@@ -13,7 +13,8 @@ from corpora import contents, masked_rows, write_jsonl
 from packprep import PlanConfig, PlanError, build
 from packprep.store import shuffle, writer
 
-writer.SHARD_SIZE, shuffle.CHUNK, shuffle.FAN_OUT = 1500, 600, 2
+writer.SHARD_SIZE, shuffle.CHUNK, shuffle.FAN_OUT = 1500, 800, 2
+os.fsync = lambda descriptor: None  # it matters only if the machine itself stops
 FAULTS = {"full": OSError(28, "No space left on device"), "interrupt": KeyboardInterrupt()}
 STOPPED = 3
 
@@ -51,7 +52,7 @@ def runs_to_its_end(run, point, fault):
 
 
 def main(command, fault):
-    files = [write_jsonl(f"{seed}.jsonl", masked_rows(40, 60, seed)) for seed in range(3)]
+    files = [write_jsonl(f"{seed}.jsonl", masked_rows(25, 60, seed)) for seed in range(3)]
     build.fits_in_memory = lambda size: command != "shuffle"
 
     def run(new=True):

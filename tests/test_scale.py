@@ -39,9 +39,9 @@ def test_the_shuffle_writes_the_same_bytes(corpus, fan_out, index_only, monkeypa
     assert contents("shuffled") == contents("direct")
 
 
-def test_the_shuffle_carries_kept_columns_and_shards_of_fillers(small_shards, monkeypatch):
+def test_the_shuffle_carries_kept_columns_and_fillers(small_shards, monkeypatch):
     rows = [row | {"w": row["input_ids"][::-1]} for row in masked_rows(200, 99)]
-    config = PlanConfig(seq_len=64, dp=30, global_batch_size=9, keep_columns="w", overlong="split")
+    config = PlanConfig(seq_len=64, dp=30, scheduler="unpacked", keep_columns="w", overlong="split")
     make_plan(write_jsonl("a.jsonl", rows), "direct", config)
     monkeypatch.setattr(build, "fits_in_memory", lambda size: False)
     make_plan("a.jsonl", "shuffled", config)

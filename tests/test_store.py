@@ -221,7 +221,7 @@ def test_verify_catches_a_wrong_planner(column, change, message, cli, monkeypatc
 
     monkeypatch.setattr(build, "schedule_parts", wrong)
     np.save("lengths.npy", [7] * 64)
-    cli("plan lengths.npy --lengths -o plan --seq-len 64 --cp 2")
+    make_plan("lengths.npy", "plan", PlanConfig(seq_len=64, cp=2, lengths=True))
     assert message in cli("verify plan", 1).stderr
 
 

@@ -77,7 +77,9 @@ def _leased(folder: Path, covered: bool = False) -> Iterator[Callable[[], None]]
                     continue
                 is_dead = covered and other.name.startswith(machine)
                 if not is_dead and now - _written_at(other) < LEASE_SECONDS:
-                    raise _busy(folder, f" If it was killed, its hold ends in {LEASE_SECONDS:.0f} s.")
+                    raise _busy(
+                        folder, f" If it was killed, its hold ends in {LEASE_SECONDS:.0f} s."
+                    )
                 remove(other)
         yield check
     finally:

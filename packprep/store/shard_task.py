@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -44,7 +45,7 @@ class ShardTask:
         source = self.source.in_order() if isinstance(self.source, Slices) else self.source
         slots, parts = bounds_of(self.schedule.lengths), []
         with creating(self.folder / self.name) as file:
-            with pa.ipc.new_file(file, self.schema) as writer:
+            with pa.ipc.new_file(hashed := _Hashing(file), self.schema) as writer:
                 for start, stop in self.batches:
                     part = select_packs(self.schedule, np.arange(start, stop))
                     pieces = slice(*self.schedule.bounds[[start, stop]])
@@ -62,6 +63,7 @@ class ShardTask:
             packs=len(index),
             size=size,
             index_checksum=index_checksum(index),
+            checksum=hashed.digest.hexdigest(),
         )
         write_record(self._record(), {"shard": asdict(shard), "targets": targets})
         return shard, targets
@@ -90,6 +92,19 @@ class ShardTask:
         for column in self.schedule.sample_ids, self.schedule.bounds:
             digest.update(np.ascontiguousarray(column).data)
         return self.records / f"{self.name}-{digest.hexdigest()}{RECORD}"
+
+
+class _Hashing:
+    """Passes bytes on to a file."""
+
+    closed = False
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.digest = file, xxhash.xxh3_64()
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        return self._file.write(data)
 
 
 def _count(mask: np.ndarray, bounds: np.ndarray) -> np.ndarray:
