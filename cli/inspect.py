@@ -3,10 +3,14 @@
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from packprep.errors import PackprepError
+
+if TYPE_CHECKING:
+    from packprep.store.plan import Plan
 
 
 @click.command()
@@ -68,6 +72,8 @@ def inspect(
         timeline = Timeline(opened, step)
         click.echo(json.dumps(timeline.as_dict()) if json_output else timeline.as_text())
         return
+    if html is not None:
+        _check_page(locate(html), opened, golden)
     report = Report(opened)
     if html is not None:
         _write_page(locate(html), report.html())
@@ -79,6 +85,30 @@ def inspect(
         passed, table = check(report.figures, locate(golden), tolerances)
         click.echo(table, err=json_output)
         click.get_current_context().exit(0 if passed else 1)
+
+
+def _check_page(path: Path, plan: "Plan", golden: str | None) -> None:
+    """Before the plan is read, which can take a minute."""
+    from packprep.store.files import is_remote, locate
+    from packprep.store.manifest import MANIFEST, PACKS
+
+    def place(file: Path) -> str:
+        return str(file if is_remote(file) else file.resolve())
+
+    if place(path) == place(plan.folder / MANIFEST) or place(path.parent) == place(
+        plan.folder / PACKS
+    ):
+        raise click.UsageError(f"{path} would be part of the plan. Give --html another file.")
+    if golden is not None and place(path) == place(locate(golden)):
+        raise click.UsageError(f"{path} is the golden file. Give --html another file.")
+    if not is_remote(path) and (path.is_dir() or not path.parent.is_dir()):
+        raise _not_written(path, "it is a folder" if path.is_dir() else "its folder is missing")
+
+
+def _not_written(path: Path, cause: object) -> PackprepError:
+    return PackprepError(
+        f"{path}: the page was not written ({cause}). Give --html a file that you may write."
+    )
 
 
 def _write_page(path: Path, page: str) -> None:
@@ -97,8 +127,5 @@ def _write_page(path: Path, page: str) -> None:
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        raise PackprepError(
-            f"{path}: the page was not written ({error.strerror or error}). "
-            "Give --html a file in a folder that exists and that you may write to."
-        ) from None
+        raise _not_written(path, error.strerror or error) from None
     click.echo(f"Wrote {path}", err=True)

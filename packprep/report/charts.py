@@ -60,18 +60,18 @@ def time_chart(stats: Stats) -> Chart:
 def length_chart(survey: Survey) -> Chart:
     lengths = np.flatnonzero(survey.pieces_by_length)
     counts = survey.pieces_by_length[lengths]
-    low, high = int(lengths[0]).bit_length() - 1, int(lengths[-1]).bit_length()
-    per_doubling = min(_BINS // (high - low), 8)
+    low, high = int(lengths[0] - 1).bit_length() - 1, int(lengths[-1] - 1).bit_length()
+    edges = np.logspace(low, high, (high - low) * min(_BINS // (high - low), 8) + 1, base=2)
     # Whole edges, since bins narrower than one token would show as a comb.
-    edges = np.unique(np.ceil(np.logspace(low, high, (high - low) * per_doubling + 1, base=2)))
-    bins = np.searchsorted(edges, lengths, side="right") - 1
+    edges = np.unique(np.maximum(np.floor(edges + 1e-6), 0.5))
+    bins = np.searchsorted(edges, lengths) - 1
     kinds = counts, counts * lengths, counts * piece_costs(lengths, survey.config)
     pieces, tokens, work = (np.bincount(bins, own, len(edges) - 1) / own.sum() for own in kinds)
     legend = [("pieces", PALE), ("tokens", BLUE), ("simulated work", ORANGE)]
     canvas = Canvas("The distribution of lengths", legend, 190)
     top = 1.08 * max(pieces.max(), tokens.max(), work.max())
     canvas.y_axis("share in each bin", top, ticks(min(top, 1), percent))
-    powers = range(low, high + 1, -(-(high - low) // 10))
+    powers = range(max(low, 0), high + 1, -(-(high - low) // 10))
     canvas.x_axis("tokens in a piece (log scale)", low, high, {k: whole(2**k) for k in powers})
     edges = np.log2(edges)
     canvas.band(edges, np.zeros_like(pieces), pieces, PALE)

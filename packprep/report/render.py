@@ -9,7 +9,8 @@ from packprep.conflicts import flag
 from packprep.drift import NOISE
 from packprep.model_cost import ModelCost
 from packprep.report.advice import Advice, advise
-from packprep.report.stats import TIME_USES, Stats, measure_plan
+from packprep.report.sources import SourceTally
+from packprep.report.stats import TIME_USES, Stats, glance_at_plan
 from packprep.store.manifest import Manifest
 from packprep.store.plan import Plan
 from packprep.table import table
@@ -63,7 +64,7 @@ def as_text(plan: Plan, stats: Stats, advice: Sequence[Advice]) -> str:
 
 def summary(plan: Plan, in_order_time: float) -> str:
     """What `packprep plan` ends with."""
-    manifest, (stats, survey) = plan.manifest, measure_plan(plan, quick=True)
+    manifest, (stats, survey) = plan.manifest, glance_at_plan(plan)
     config, counts = manifest.settings, manifest.counts
     packs = counted(config.packs_per_step, "pack")
     if config.global_batch_size:
@@ -73,16 +74,18 @@ def summary(plan: Plan, in_order_time: float) -> str:
     if config.epochs > 1:
         packs += f", in {config.epochs} epochs,"
     size = sum(shard.size for shard in manifest.shards)
+    time = stats.time * counts.tokens / survey.tokens
+    some = f" on {survey.steps:,} of the steps" * (survey.steps < counts.steps)
     lines = [
         f"Read {counted(counts.samples_read, 'sample')} "
         f"with {counted(counts.tokens_read, 'token')} "
         f"from {counted(len(manifest.sources), 'file')}.",
         *(counts.changes() or ["Nothing was skipped, cut or split."]),
-        *(_repeats(config, stats) if config.blends else []),
+        *(_repeats(manifest) if config.blends else []),
         f"Wrote {counted(counts.steps, 'step')} of {packs} to {_place(plan)} "
         f"({size / 1e6:,.1f} MB): fill {stats.fill:.1%}, drift {stats.drift:.2f}.",
-        f"Simulated: balance {stats.balance:.1%}, efficiency {stats.efficiency:.1%}, "
-        f"{in_order_time / stats.time:.2f} times as fast as packing in order.",
+        f"Simulated{some}: balance {stats.balance:.1%}, efficiency {stats.efficiency:.1%}, "
+        f"{in_order_time / time:.2f} times as fast as packing in order.",
         *drift_warning(manifest, stats),
     ]
     advice = advise(stats, survey)
@@ -180,9 +183,10 @@ def advice_lines(advice: Sequence[Advice]) -> Iterator[str]:
                 yield f"  {own.flags}: about {own.gain:.0%} faster. {own.price}"
 
 
-def _repeats(config: PlanConfig, stats: Stats) -> Iterator[str]:
+def _repeats(manifest: Manifest) -> Iterator[str]:
     """Of very many sources, those that repeat most."""
-    sources = list(stats.sources)
+    config = manifest.settings
+    sources = SourceTally(manifest.groups, config).result()
     if len(sources) > _SOURCES_IN_SUMMARY:
         sources.sort(key=lambda source: -source.passes)
     for source in sources[:_SOURCES_IN_SUMMARY]:

@@ -1,6 +1,7 @@
 """The figures of a schedule or a plan. `docs/inspect.md` defines each one."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,11 +9,13 @@ from packprep.bound import least_time
 from packprep.config import PlanConfig
 from packprep.drift import drift_of_steps, drift_of_stream
 from packprep.report.sources import SourceStats, SourceTally
-from packprep.report.survey import StepStats, Survey
+from packprep.report.survey import SAMPLE_PIECES, StepStats, Survey
 from packprep.schedule import Schedule, step_bounds
 from packprep.simulator import pipeline_ends
+from packprep.store.manifest import Shard
 from packprep.store.plan import Plan
 
+GLANCE_SHARDS = 3, 16  # the fewest and the most
 TIME_USES = {
     "useful": "useful work",
     "padding": "padding",
@@ -76,18 +79,40 @@ def measure(schedule: Schedule, config: PlanConfig) -> Stats:
     return _stats(survey, drift_of_steps(*_steps(schedule)))
 
 
-def measure_plan(plan: Plan, *, quick: bool = False) -> tuple[Stats, Survey]:
-    """A plan too large for the sample is read again for its drift, unless `quick`."""
+def measure_plan(plan: Plan) -> tuple[Stats, Survey]:
+    """A plan that is larger than the survey's sample is read a second time, for its drift."""
     manifest = plan.manifest
     config, counts = manifest.settings, manifest.counts
     sources = SourceTally(manifest.groups, config)
     survey = Survey(plan.parts(), config, counts.steps, counts.pieces, sources)
     sample = survey.sample
-    if quick or len(sample.steps) == counts.steps:
+    if len(sample.steps) == counts.steps:
         return _stats(survey, drift_of_steps(sample.lengths, sample.bounds)), survey
     parts = map(_steps, plan.parts())
     drifts = drift_of_stream(parts, survey.pieces_by_length, sample.lengths, sample.bounds)
     return _stats(survey, drifts), survey
+
+
+def glance_at_plan(plan: Plan) -> tuple[Stats, Survey]:
+    """The figures of a few shards, evenly spaced, in a time that does not grow with the plan."""
+    manifest = plan.manifest
+    config, counts, shards = manifest.settings, manifest.counts, manifest.shards
+    fewest, most = GLANCE_SHARDS
+    count = min(max(len(shards) * SAMPLE_PIECES // counts.pieces, fewest), most)
+    if count < len(shards):
+        shards = [shards[(2 * i + 1) * len(shards) // (2 * count)] for i in range(count)]
+        config = replace(config, epochs=1)
+    steps = sum(shard.steps for shard in shards)
+    parts = (part for shard in shards for part in _parts_of(plan, shard))
+    survey = Survey(parts, config, steps, counts.pieces * steps // counts.steps)
+    return _stats(survey, drift_of_steps(survey.sample.lengths, survey.sample.bounds)), survey
+
+
+def _parts_of(plan: Plan, shard: Shard) -> Iterator[Schedule]:
+    for part in plan.parts(shard.first_step):
+        yield part
+        if part.step[-1] + 1 >= shard.first_step + shard.steps:
+            return
 
 
 def _steps(schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """One step: when each rank runs which pack, as a chart, as text and as JSON."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from packprep.cost import piece_costs
 from packprep.errors import ConfigError
 from packprep.ragged import row_maxima, row_sums
 from packprep.report.charts import BLUE, IDLE, PALE, Bands
-from packprep.report.svg import INK, RIGHT, Canvas, Chart, ticks, whole
+from packprep.report.svg import INK, MUTED, RIGHT, Canvas, Chart, ticks, whole
 from packprep.simulator import group_leads, pass_ends, pipeline_order, simulate
 from packprep.store.plan import Plan
 from packprep.wording import counted
@@ -26,6 +27,7 @@ class Row:
     """The passes of one pipeline stage of one lane: a CP group, or with dynamic CP a rank."""
 
     label: str
+    stage: int
     packs: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
@@ -34,8 +36,9 @@ class Row:
 
 class Timeline:
     def __init__(self, plan: Plan, step: int) -> None:
-        if not 0 <= step < (steps := plan.manifest.counts.steps):
-            raise ConfigError(f"The plan has no step {step}. Choose one from 0 to {steps - 1}.")
+        steps = plan.manifest.counts.steps
+        if not isinstance(step, Integral) or not 0 <= step < steps:
+            raise ConfigError(f"The plan has no step {step!r}. Choose one from 0 to {steps - 1}.")
         self.step, self.config = step, plan.manifest.settings
         self.schedule = schedule = plan.step(step, None).schedule
         config, timing = self.config, simulate(schedule, self.config)
@@ -51,7 +54,7 @@ class Timeline:
             busy, leads, config
         )
 
-    def heading(self) -> str:
+    def _heading(self) -> str:
         tokens = counted(int(self.schedule.lengths.sum()), "token")
         return f"{tokens} in {counted(len(self._packs), 'wave')}, balance {self.balance:.1%}"
 
@@ -79,7 +82,7 @@ class Timeline:
         key = "a digit is a micro-batch"
         if self.config.pp > 1:
             key = "a digit is a micro-batch's forward pass, a letter its backward pass (a for 0)"
-        lines = [f"Step {self.step}: {self.heading()}, simulated time {self.time:,.0f}", ""]
+        lines = [f"Step {self.step}: {self._heading()}, simulated time {self.time:,.0f}", ""]
         lines.append(f"Ranks over time{note}: {key}, and a dot is idle.")
         for row in rows:
             now = np.minimum(np.searchsorted(row.ends, moments), len(row.ends) - 1)
@@ -104,34 +107,28 @@ class Timeline:
 
     def chart(self, remark: str, bands: Bands) -> Chart:
         rows, note = self._rows()
-        legend = [("forward", PALE), ("backward", BLUE)] if self.config.pp > 1 else bands.legend
+        staged = self.config.pp > 1
+        legend = [("forward", PALE), ("backward", BLUE)] if staged else bands.legend
         pitch = min(max(200 // len(rows), 13), 44)
-        left = 48 + 6.5 * max(len(row.label) for row in rows)
-        title = f"Step {self.step}{remark}: {self.heading()}"
-        canvas = Canvas(title, [*legend, ("idle", IDLE)], pitch * len(rows), max(left, 76))
-        label = "simulated time, in tokens' work" + note
+        left = max(48 + 6.5 * max(len(row.label) for row in rows), 76)
+        title = f"Step {self.step}{remark}: {self._heading()}"
+        canvas = Canvas(title, [*legend, ("idle", IDLE)], pitch * len(rows), left)
         canvas.y_axis("rank")
-        canvas.x_axis(label, 0, self.time, ticks(self.time, whole, 8, least=1))
-        canvas.boxes([canvas.left], [canvas.top], [RIGHT - canvas.left], [pitch * len(rows)], IDLE)
-        shares = self._band_shares(bands)
+        marks = ticks(self.time, whole, 8, least=1)
+        canvas.x_axis(f"simulated time, in tokens' work{note}", 0, self.time, marks)
+        canvas.boxes([left], [canvas.top], [RIGHT - left], [pitch * len(rows)], IDLE)
+        shares, colours = self._band_shares(bands), [colour for _, colour in legend]
         for i, row in enumerate(rows):
             y = canvas.top + i * pitch
-            canvas.text(canvas.left - 8, y + pitch / 2 + 4, row.label, "end", 'font-size="11"')
-            lefts, rights = canvas.x(row.starts), canvas.x(row.ends)
-            own = np.flatnonzero(np.diff(lefts // _FINEST, prepend=-1))
-            lefts, widths = lefts[own], np.maximum.reduceat(rights, own) - lefts[own]
-            widths -= widths > 4  # a gap, to tell packs apart
-            parts = shares[row.packs[own]]
-            if self.config.pp > 1:
-                parts = np.column_stack([row.forward[own], ~row.forward[own]])
-            # The ranks of one group make one box.
-            joined = np.isin(row.packs[own], rows[i + 1].packs if i + 1 < len(rows) else [])
-            heights = np.where(joined & (self.config.pp == 1), pitch + 0.5, pitch - 1.5)
-            for part, (_, colour) in reversed(list(zip(parts.T, legend, strict=True))):
-                seen = part * widths > 0.05
-                ys = np.full(seen.sum(), y)
-                canvas.boxes(lefts[seen], ys, (part * widths)[seen], heights[seen], colour)
-                lefts = lefts + part * widths
+            canvas.text(left - 8, y + pitch / 2 + 4, row.label, "end", 'font-size="11"')
+            joined = np.isin(row.packs, rows[i + 1].packs if i + 1 < len(rows) else [])
+            if staged:
+                parts, heights = np.eye(2)[1 - row.forward], np.full(len(joined), pitch - 1.5)
+                if i and not row.stage:
+                    canvas.line([left, RIGHT], [y - 0.7] * 2, MUTED, 0.6)
+            else:  # the ranks of one group make one box
+                parts, heights = shares[row.packs], np.where(joined, pitch + 0.5, pitch - 1.5)
+            _draw(canvas, row, y, heights, dict(zip(colours, parts.T, strict=True)))
         if self.config.sync_point == "micro-batch" and len(self._packs) <= 64:
             for x in canvas.x(self._ends.max(axis=1)):
                 canvas.line([x, x], [canvas.top - 4, canvas.bottom], INK)
@@ -162,10 +159,25 @@ class Timeline:
                 own = self._stages == stage
                 label = f"{ranks}, stage {stage}" if pp > 1 else ranks
                 times = self._starts[own, lane], self._ends[own, lane]
-                rows.append(
-                    Row(label, self._packs[self._waves[own], lane], *times, self._forward[own])
-                )
+                packs = self._packs[self._waves[own], lane]
+                rows.append(Row(label, stage, packs, *times, self._forward[own]))
         return rows, note
+
+
+def _draw(
+    canvas: Canvas, row: Row, y: float, heights: np.ndarray, parts: dict[str, np.ndarray]
+) -> None:
+    """`parts` has each colour's share of each box."""
+    lefts = canvas.x(row.starts)
+    firsts = np.flatnonzero(np.diff(lefts // _FINEST, prepend=-1))
+    lasts = np.append(firsts[1:], len(lefts)) - 1  # only the last of merged boxes can be wide
+    lefts, widths = lefts[firsts], canvas.x(row.ends[lasts]) - lefts[firsts]
+    widths -= widths > 4  # a gap, to tell packs apart
+    for colour, shares in reversed(parts.items()):
+        own = shares[lasts] * widths
+        seen = own > 0.05
+        canvas.boxes(lefts[seen], np.full(seen.sum(), y), own[seen], heights[lasts][seen], colour)
+        lefts = lefts + own
 
 
 def _passes(
