@@ -1,8 +1,8 @@
 """`packprep inspect`."""
 
 import json
-import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import click
@@ -112,20 +112,20 @@ def _not_written(path: Path, cause: object) -> PackprepError:
 
 
 def _write_page(path: Path, page: str) -> None:
-    """Whole or not at all. An object store gives that by itself, and a device cannot."""
-    from packprep.store.files import is_remote
+    """Whole or not at all, but for a device such as /dev/stdout."""
+    from packprep.store.files import is_remote, upload
 
     try:
-        if is_remote(path) or (path.exists() and not path.is_file()):
+        if is_remote(path):
+            with TemporaryDirectory() as folder:
+                (draft := Path(folder, "page")).write_bytes(page.encode())
+                upload(draft, path)
+        elif path.exists() and not path.is_file():
             path.write_bytes(page.encode())
         else:
-            target = path.resolve()
-            draft = target.with_name(f".packprep-{os.getpid()}.html")
-            try:
-                draft.write_bytes(page.encode())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            with TemporaryDirectory(dir=path.resolve().parent) as folder:
+                (draft := Path(folder, "page")).write_bytes(page.encode())
+                draft.replace(path.resolve())
     except OSError as error:
         raise _not_written(path, error.strerror or error) from None
     click.echo(f"Wrote {path}", err=True)
