@@ -22,6 +22,8 @@ class Purpose(IntEnum):
     SAMPLES = 9
     PATTERNS = 10
     STAND_INS = 11
+    CHUNKS = 12
+    CHUNK_SEEDS = 13
 
 
 def stream(seed: int, purpose: Purpose, epoch: int = 0) -> np.random.PCG64:

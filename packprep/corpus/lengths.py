@@ -2,20 +2,24 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import BinaryIO
 
 import numpy as np
 
 from packprep.corpus.text import blocks, filled_lines
 from packprep.errors import CorpusError
+from packprep.store.files import open_file
 from packprep.store.mapped import corpus_changed
 
 MAX_SAMPLES = 2**32
+_BLOCK = 2**20  # lengths read at a time
 
 _NUMBER = re.compile(r"\+?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _NOT_PLAIN = re.compile(r"[^0-9,;\t\n ]")
@@ -31,30 +35,32 @@ class _Header:
 
 
 def read_npy(path: Path) -> np.ndarray:
-    try:
-        lengths = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError, SyntaxError, TypeError, OverflowError, TokenError) as error:
-        raise CorpusError(
-            f"{path}: not a readable .npy file of integers ({error}). Save it with numpy.save."
-        ) from None
-    if lengths.ndim != 1 or (lengths.size and lengths.dtype.kind not in "iu"):
-        raise CorpusError(
-            f"{path}: it holds {lengths.dtype} of shape {lengths.shape}. "
-            "Save a one-dimensional array of integers."
-        )
-    return np.array(lengths, np.int64)
+    """As int32 if all fit, like `read_text`."""
+    with open_file(path) as file:
+        count, dtype = _read_npy_header(path, file)
+        lengths = np.empty(count, np.int32)
+        for first in range(0, count, _BLOCK):
+            size = min(_BLOCK, count - first) * dtype.itemsize
+            if len(data := file.read(size)) < size:
+                raise corpus_changed(path)
+            block = _narrowed(np.frombuffer(data, dtype))
+            lengths = lengths.astype(np.promote_types(lengths.dtype, block.dtype), copy=False)
+            lengths[first : first + _BLOCK] = block
+    return lengths
 
 
 def read_text(path: Path) -> np.ndarray:
     header = _read_header(path)
-    parts = [np.empty((0, len(header.columns)), np.int64)]
-    parts += (_parse(path, header, *block) for block in _body(path, header) if block[1].strip())
+    parts = [np.empty((0, len(header.columns)), np.int32)]
+    filled = (block for block in _body(path, header) if block[1].strip())
+    parts += (_narrowed(_parse(path, header, *block)) for block in filled)
     table = np.concatenate(parts)
     if table.shape[1] == 1:
         return table[:, 0]
     if table[:, 1].sum(dtype=np.float64) >= MAX_SAMPLES:
         raise CorpusError(f"{path}: the counts add up to over {MAX_SAMPLES:,} samples. Lower them.")
-    return np.repeat(table[:, 0], table[:, 1])
+    table = table[table[:, 1] > 0]
+    return np.repeat(_narrowed(table[:, 0]), table[:, 1])
 
 
 def line_of_sample(path: Path, sample: int) -> int:
@@ -65,6 +71,33 @@ def line_of_sample(path: Path, sample: int) -> int:
             if sample < 0:
                 return number
     raise corpus_changed(path)
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    fits = -(2**31) <= int(values.min(initial=0)) and int(values.max(initial=0)) < 2**31
+    return values.astype(np.int32 if fits else np.int64, copy=False)
+
+
+def _read_npy_header(path: Path, file: BinaryIO) -> tuple[int, np.dtype]:
+    """The number of lengths and their type. It leaves the file at the first."""
+    npy = np.lib.format
+    try:
+        short = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file)
+        start = file.tell()
+        size = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+        if not 0 <= size <= file.seek(0, io.SEEK_END) - start:
+            raise EOFError("it is cut short")
+        file.seek(start)
+    except (ValueError, EOFError, SyntaxError, TypeError, OverflowError, TokenError) as error:
+        raise CorpusError(
+            f"{path}: not a readable .npy file of integers ({error}). Save it with numpy.save."
+        ) from None
+    if len(shape) != 1 or (shape[0] and dtype.kind not in "iu"):
+        raise CorpusError(
+            f"{path}: it holds {dtype} of shape {shape}. Save a one-dimensional array of integers."
+        )
+    return shape[0], dtype
 
 
 def _read_header(path: Path) -> _Header:

@@ -9,7 +9,8 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.drift import NOISE, measure_drift
-from packprep.planner.pieces import checked_lengths, cut_pieces
+from packprep.planner.chunks import count_chunks, draw_chunks
+from packprep.planner.pieces import checked_lengths
 from packprep.planner.sample_count import plan_sample_count
 from packprep.planner.schedulers import find_scheduler
 from packprep.planner.token_budget import plan_token_budget
@@ -37,29 +38,42 @@ def schedule_parts(
     workers: int | None = None,
     executor: Executor | None = None,
 ) -> Iterator[Schedule]:
-    """The same plan as runs of whole steps, numbered through. None crosses two epochs."""
-    scheduler, workers = find_scheduler(config.scheduler), worker_count(workers)
-    pieces = cut_pieces(checked_lengths(lengths), config)
+    """The same plan as runs of whole steps, numbered through: one for each chunk of an epoch.
+
+    The settings and the lengths are checked by the call, before any part is asked for.
+    """
+    find_scheduler(config.scheduler)
+    workers, lengths = worker_count(workers), checked_lengths(lengths)
+    return _parts(lengths, count_chunks(lengths, config), config, workers, executor)
+
+
+def _parts(
+    lengths: np.ndarray, count: int, config: PlanConfig, workers: int, executor: Executor | None
+) -> Iterator[Schedule]:
     first, warned = 0, False
     for epoch in range(config.epochs):
         own = replace(config, seed=seed_of_epoch(config.seed, epoch)) if epoch else config
+        chunks = draw_chunks(lengths, count, own)
+        parts: Iterator[tuple[Schedule, bool]]
         if config.global_batch_size or config.scheduler != "balanced":
-            schedule = plan_sample_count(pieces, scheduler, own, workers)
+            parts = ((part, True) for part in plan_sample_count(chunks, workers, executor))
         else:
-            schedule, holds = plan_token_budget(pieces.lengths, own, workers)
-            if not holds and not warned:
-                _warn_of_drift(schedule, config)
-                warned = True
-        yield replace(pieces.with_origins(schedule), step=schedule.step + first)
-        first += schedule.steps
+            parts = plan_token_budget(chunks, count, own, workers, executor)
+        for part, within_limit in parts:
+            warned = warned or (not within_limit and _warn_of_drift(part, config))
+            np.add(part.step, first, out=part.step)
+            first += part.steps
+            yield part
+            del part  # before the next is made
 
 
-def _warn_of_drift(schedule: Schedule, config: PlanConfig) -> None:
+def _warn_of_drift(schedule: Schedule, config: PlanConfig) -> bool:
     first_steps = np.arange(np.searchsorted(schedule.step, 2**14))
     drift, _ = measure_drift(select_packs(schedule, first_steps))
-    if drift > NOISE * config.max_drift:
+    if strays := drift > NOISE * config.max_drift:
         _log.warning(
             f"The plan's drift is {drift:.2f}, above --max-drift {config.max_drift:g}: its steps "
             "hold too few packs to match the corpus's mix of lengths more closely. "
             "Raise --micro-batches, or accept it with a higher --max-drift."
         )
+    return strays

@@ -9,7 +9,7 @@ from packprep.config import PlanConfig
 from packprep.planner.packing import MIXED, STEERED, pack_first_window, pack_pieces
 from packprep.planner.packs import Packs, aligned
 from packprep.planner.patterns import MOST_SLOTS, pack_by_patterns
-from packprep.planner.rounding import round_to_steps
+from packprep.planner.rounding import round_to_steps, trim_to_steps
 from packprep.planner.steps import form_steps
 from packprep.workers import run_tasks
 
@@ -24,25 +24,28 @@ class Run:
     within_limit: bool
 
 
-def plan_balanced(lengths: np.ndarray, config: PlanConfig, workers: int) -> Run:
+def plan_balanced(lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool) -> Run:
     config = _as_waves(config)
     gain = _gain_from_steering(lengths, config, workers)
     if gain < 0.001:
-        return _plan(lengths, config, MIXED, workers)
+        return _plan(lengths, config, MIXED, workers, whole)
     # Steered packs are less like the corpus, so the drift limit can take back what they gain.
-    steered = _plan(lengths, config, STEERED, workers)
+    steered = _plan(lengths, config, STEERED, workers, whole)
     times = steered.packs.times(config)
     time = _run_time(times, config)
     if steered.within_limit and time <= (1 + gain) * _run_time(np.sort(times), config):
         return steered
-    mixed = _plan(lengths, config, MIXED, workers)
+    mixed = _plan(lengths, config, MIXED, workers, whole)
     if mixed.within_limit != steered.within_limit:
         return mixed if mixed.within_limit else steered
-    return mixed if _run_time(mixed.packs.times(config), config) < time else steered
+    # The two may have left out different pieces.
+    share = mixed.packs.lengths.sum(dtype=np.int64) / steered.packs.lengths.sum(dtype=np.int64)
+    return mixed if _run_time(mixed.packs.times(config), config) < time * share else steered
 
 
-def _plan(lengths: np.ndarray, config: PlanConfig, method: int, workers: int) -> Run:
-    packs = round_to_steps(_pack(lengths, config, method, workers), config)
+def _plan(lengths: np.ndarray, config: PlanConfig, method: int, workers: int, whole: bool) -> Run:
+    to_steps = round_to_steps if whole else trim_to_steps
+    packs = to_steps(_pack(lengths, config, method, workers), config)
     steps = form_steps(packs, config, workers)
     return Run(packs.select(steps.packs.ravel()), steps.within_limit)
 

@@ -12,24 +12,30 @@ from packprep.randomness import Purpose, permutation, stream
 from packprep.schedule import Schedule
 
 
-def plan_curriculum(lengths: np.ndarray, config: PlanConfig) -> Packs:
-    """Packs in running order. A stretch has at most `window` steps, and no piece leaves its own."""
+def plan_curriculum(lengths: np.ndarray, config: PlanConfig, whole: bool) -> Packs:
+    """Packs in running order. A stretch has at most `window` steps, and no piece leaves its own.
+
+    Unless `whole`, the last pieces are left out, so that every stretch is full.
+    """
     # A piece uses up room, or a slot if those are scarcer.
     slot = config.capacity // (config.max_samples_per_pack or config.capacity)
     starts = bounds_of(np.maximum(aligned(lengths, config.alignment), slot))
     source = stream(config.seed, Purpose.PACKING)
     wanted = config.window_steps * config.packs_per_step
-    parts, first, per_pack = [], 0, float(config.capacity)
+    parts: list[Packs] = []
+    first, per_pack = 0, float(config.capacity)
     while first < len(lengths):
         seed = np.uint64(source.random_raw())
         # The last stretch must not be a sliver, so the one before it leaves it a fair share.
         steps = (starts[-1] - starts[first]) / per_pack / config.packs_per_step
+        if parts and not whole and steps < 2 * config.window_steps:
+            break
         end = len(lengths)
         if config.window_steps < steps < config.window_steps + 1:
             share = config.window_steps / (config.window_steps + 1)
             fair = row_of(starts, int(starts[first] + share * (starts[-1] - starts[first])))
-            whole = _pack(lengths, first, end, config, seed)
-            end = end if len(whole) <= wanted else min(max(fair, first + wanted), end)
+            rest = _pack(lengths, first, end, config, seed)
+            end = end if len(rest) <= wanted else min(max(fair, first + wanted), end)
         packs = _longest_stretch(lengths, starts, first, end, int(per_pack * wanted), config, seed)
         stop = first + len(packs.pieces)
         per_pack, first = (starts[stop] - starts[first]) / len(packs), stop

@@ -22,8 +22,7 @@ def in_order_schedule(lengths: np.ndarray, config: PlanConfig) -> Schedule:
 
 def in_order_steps(batches: Batches, config: PlanConfig) -> Schedule:
     """Sample-count steps by Megatron-LM's rule."""
-    pieces = np.arange(len(batches.lengths))
-    return schedule_steps(batches, pieces, lambda part, _: dp_balanced(part, config), config, 1)
+    return schedule_steps(batches, dp_balanced, config, 1)
 
 
 def pack_in_order(lengths: np.ndarray, config: PlanConfig) -> Packs:

@@ -1,5 +1,6 @@
 """From samples to pieces: the `--overlong` policies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from packprep.ragged import ranges
 from packprep.schedule import Schedule, check_range
 
 MAX_PIECES = 2**32
+_SLICE = 2**18  # samples counted at a time
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,37 @@ class Pieces:
     sample_ids: np.ndarray | None = None
     sample_offsets: np.ndarray | None = None
 
-    def sample_bounds(self) -> np.ndarray:
-        """Where each sample's pieces start, and then their number."""
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @staticmethod
+    def join(parts: Sequence["Pieces"]) -> "Pieces":
+        """Of parts that have their `sample_ids`, unless there is only one."""
+        if len(parts) == 1:
+            return parts[0]
+        offsets = [part.sample_offsets for part in parts]
+        filled = [
+            np.zeros(len(part), np.int64) if own is None else own
+            for part, own in zip(parts, offsets, strict=True)
+        ]
+        return Pieces(
+            np.concatenate([part.lengths for part in parts]),
+            np.concatenate([part.sample_ids for part in parts]),  # type: ignore[arg-type]
+            None if all(own is None for own in offsets) else np.concatenate(filled),
+        )
+
+    def take(self, chosen: np.ndarray) -> "Pieces":
+        return Pieces(
+            self.lengths[chosen],
+            chosen if self.sample_ids is None else self.sample_ids[chosen],
+            None if self.sample_offsets is None else self.sample_offsets[chosen],
+        )
+
+    def sample_bounds(self, samples: int) -> np.ndarray:
+        """Where the pieces of each run of so many samples start, and then their number."""
         if self.sample_offsets is None:
-            return np.arange(len(self.lengths) + 1)
-        return np.append(np.flatnonzero(self.sample_offsets == 0), len(self.lengths))
+            return np.append(np.arange(0, len(self), samples), len(self))
+        return np.append(np.flatnonzero(self.sample_offsets == 0)[::samples], len(self))
 
     def with_origins(self, schedule: Schedule) -> Schedule:
         """Turn a schedule's piece numbers into samples and offsets."""
@@ -39,7 +67,7 @@ class Pieces:
 def kept_lengths(lengths: np.ndarray, config: PlanConfig) -> np.ndarray:
     """How many of each sample's tokens, from its start, the plan must hold."""
     limit = config.longest_piece
-    if lengths.max() <= limit or config.overlong == "split":
+    if config.overlong == "split" or lengths.max(initial=0) <= limit:
         return lengths
     if config.overlong == "truncate":
         return np.minimum(lengths, limit)
@@ -59,29 +87,43 @@ def kept_lengths(lengths: np.ndarray, config: PlanConfig) -> np.ndarray:
     )
 
 
-def cut_pieces(lengths: np.ndarray, config: PlanConfig) -> Pieces:
-    kept, limit = kept_lengths(lengths, config), config.longest_piece
-    longest = kept.max()
-    if longest == 0:
+def count_pieces(lengths: np.ndarray, config: PlanConfig) -> tuple[int, int]:
+    """The pieces and the tokens to plan, if the corpus can be planned. It makes no large array."""
+    limit, pieces, tokens = config.longest_piece, 0, 0
+    for first in range(0, len(lengths), _SLICE):
+        kept = lengths[first : first + _SLICE]
+        if kept.max() <= limit:
+            pieces += int(np.count_nonzero(kept))
+        else:
+            # The error names the first such sample of the corpus, and counts them all.
+            kept = kept_lengths(lengths if config.overlong == "error" else kept, config)
+            pieces -= int((-kept // limit).sum(dtype=np.int64))
+        tokens += int(kept.sum(dtype=np.int64))
+    if not pieces:
         raise CorpusError(
             f"--overlong drop leaves no sample: all are longer than {limit:,} tokens. "
             "Raise the limit, or pass --overlong split or truncate."
         )
-    if longest <= limit:
-        if kept.min() > 0:
-            return Pieces(np.ascontiguousarray(kept, np.int32))
-        ids = np.flatnonzero(kept)
-        return Pieces(kept[ids].astype(np.int32), ids)
-    counts = -(-kept // limit)
-    if counts.sum(dtype=np.float64) >= MAX_PIECES:
+    if pieces >= max(MAX_PIECES, len(lengths) + 1):
         raise RowError(
-            kept.argmax(),
-            f"with samples of up to {longest:,} tokens, splitting makes over {MAX_PIECES:,} "
+            lengths.argmax(),
+            f"with samples of up to {lengths.max():,} tokens, splitting makes over {MAX_PIECES:,} "
             "pieces. Check the lengths, or raise --seq-len.",
         )
-    ids = np.repeat(np.arange(len(kept)), counts)
-    offsets = ranges(0, counts) * limit
-    return Pieces(np.minimum(kept[ids] - offsets, limit).astype(np.int32), ids, offsets)
+    return pieces, tokens
+
+
+def cut_pieces(lengths: np.ndarray, samples: np.ndarray | None, config: PlanConfig) -> Pieces:
+    """The pieces of these samples, or of all."""
+    kept = kept_lengths(lengths if samples is None else lengths[samples], config)
+    limit = config.longest_piece
+    if config.overlong == "split" and kept.max(initial=0) > limit:
+        counts = -(-kept // limit)
+        own, offsets = np.repeat(np.arange(len(kept)), counts), ranges(0, counts) * limit
+        cut = np.minimum(kept[own] - offsets, limit).astype(np.int32)
+        return Pieces(cut, own if samples is None else samples[own], offsets)
+    pieces = Pieces(np.ascontiguousarray(kept, np.int32), samples)
+    return pieces if pieces.lengths.min(initial=1) else pieces.take(np.flatnonzero(kept))
 
 
 def checked_lengths(lengths: object) -> np.ndarray:
@@ -92,9 +134,8 @@ def checked_lengths(lengths: object) -> np.ndarray:
             f"The lengths must be one-dimensional integers, not {array.dtype} of shape "
             f"{array.shape}. Pass one whole number per sample."
         )
-    if array.dtype != np.int32:
-        array = array.astype(np.int64, copy=False)
+    array = array.astype(np.int32 if np.can_cast(array.dtype, np.int32) else np.int64, copy=False)
     check_range(array)
-    if not array.any():
+    if not array[:1].any() and not array.any():
         raise CorpusError("No sample has any tokens, so there is nothing to plan.")
     return array

@@ -20,6 +20,7 @@ class Batches:
 
     lengths: np.ndarray
     bounds: np.ndarray
+    start: np.ndarray | None = None  # a placement to improve on
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -31,7 +32,9 @@ class Batches:
 
     def part(self, start: int, stop: int) -> Self:
         bounds = self.bounds[start : stop + 1]
-        return type(self)(self.lengths[bounds[0] : bounds[-1]], bounds - bounds[0])
+        own = slice(bounds[0], bounds[-1])
+        placed = None if self.start is None else self.start[:, own]
+        return type(self)(self.lengths[own], bounds - bounds[0], placed)
 
     def where(self, chosen: np.ndarray) -> Self:
         return type(self)(self.lengths[chosen[self.step]], bounds_of(np.diff(self.bounds)[chosen]))

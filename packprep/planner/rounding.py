@@ -24,6 +24,19 @@ def round_to_steps(parts: list[Packs], config: PlanConfig) -> Packs:
     return Packs.join([*parts[:start], _spread(Packs.join(parts[start:]), missing, wanted, config)])
 
 
+def trim_to_steps(parts: list[Packs], config: PlanConfig) -> Packs:
+    """Instead, leave out the last pack, which is not full, and a fair sample of the others."""
+    packs = Packs.join(parts)
+    if len(packs) <= config.packs_per_step:
+        return round_to_steps([packs], config)
+    count = len(packs) - 1
+    spare = count % config.packs_per_step
+    # One from each stretch of the packs, which are in order of their longest pieces.
+    strata = np.arange(spare + 1) * count // max(spare, 1)
+    draws = stream(config.seed, Purpose.DONORS).random_raw(spare).view(np.int64)
+    return packs.select(np.delete(np.arange(count), strata[:-1] + draws % np.diff(strata)))
+
+
 def _spread(packs: Packs, missing: int, wanted: int, config: PlanConfig) -> Packs:
     count = len(packs) + missing
     bounds = np.append(packs.bounds, np.full(missing, packs.bounds[-1]))

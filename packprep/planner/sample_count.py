@@ -1,29 +1,47 @@
 """Steps that take a fixed number of samples in turn."""
 
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+
 import numpy as np
 
-from packprep.config import PlanConfig
+from packprep.planner.chunks import Chunk
 from packprep.planner.pieces import Pieces
-from packprep.planner.placement import Batches, Scheduler
-from packprep.planner.schedulers import schedule_steps
-from packprep.ragged import bounds_of, ranges
+from packprep.planner.placement import Batches
+from packprep.planner.schedulers import BUILT_IN, find_scheduler, schedule_steps
+from packprep.ragged import ranges
 from packprep.randomness import Purpose, permutation, stream
 from packprep.schedule import Schedule
 
 
 def plan_sample_count(
-    pieces: Pieces, scheduler: Scheduler, config: PlanConfig, workers: int
-) -> Schedule:
+    chunks: Iterable[Chunk], workers: int, executor: Executor | None
+) -> Iterator[Schedule]:
     """Without `global_batch_size`, a step has one piece for each of its packs."""
-    bounds = pieces.sample_bounds()
-    starts, counts = bounds[:-1], np.diff(bounds)
-    if not config.no_shuffle:
-        samples = permutation(len(starts), stream(config.seed, Purpose.SAMPLES))
-        starts, counts = starts[samples], counts[samples]
-    order = ranges(starts, counts)
-    if config.global_batch_size:
-        firsts = bounds_of(counts)[: -1 : config.global_batch_size]
-    else:
-        firsts = np.arange(0, len(order), config.packs_per_step)
-    batches = Batches(pieces.lengths[order], np.append(firsts, len(order)))
-    return schedule_steps(batches, order, lambda part, _: scheduler(part, config), config, workers)
+    rest: list[Pieces] = []
+    for chunk in chunks:
+        config = chunk.config
+        pieces = Pieces.join([*rest, _in_order(chunk)])
+        if config.global_batch_size:
+            bounds = pieces.sample_bounds(config.global_batch_size)
+        else:
+            bounds = np.append(np.arange(0, len(pieces), config.packs_per_step), len(pieces))
+        if not chunk.last and len(pieces):  # the next chunk completes the last step
+            bounds = bounds[:-1]
+            rest = [pieces.take(np.arange(bounds[-1], len(pieces)))]
+        if len(bounds) > 1:
+            # A user's scheduler is registered in this process only.
+            pool = executor if config.scheduler in BUILT_IN else None
+            batches, scheduler = Batches(pieces.lengths, bounds), find_scheduler(config.scheduler)
+            yield pieces.with_origins(schedule_steps(batches, scheduler, config, workers, pool))
+
+
+def _in_order(chunk: Chunk) -> Pieces:
+    pieces, source = chunk.pieces, stream(chunk.config.seed, Purpose.SAMPLES)
+    if chunk.config.no_shuffle:
+        return pieces
+    if pieces.sample_offsets is None:
+        return pieces.take(permutation(len(pieces), source))
+    bounds = pieces.sample_bounds(1)
+    samples = permutation(len(bounds) - 1, source)
+    return pieces.take(ranges(bounds[samples], np.diff(bounds)[samples]))

@@ -1,6 +1,6 @@
 """The schedulers by name, and how one is run over many steps."""
 
-from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 
@@ -53,21 +53,24 @@ def schedule_step(lengths: np.ndarray, config: PlanConfig) -> Schedule:
     """One step of these pieces, which must fit. Its sample ids are their positions."""
     config = replace(config, global_batch_size=len(lengths))
     batches = Batches(lengths.astype(np.int32), np.array([0, len(lengths)]))
-    return assemble(batches, find_scheduler(config.scheduler)(batches, config), config)
+    return _schedule_run(find_scheduler(config.scheduler), config, (0, batches))
 
 
 def schedule_steps(
     batches: Batches,
-    pieces: np.ndarray,
-    place: Callable[[Batches, slice], np.ndarray],
+    scheduler: Scheduler,
     config: PlanConfig,
     workers: int,
+    executor: Executor | None = None,
 ) -> Schedule:
-    """Place runs of steps on all cores. `place` also gets the run's slice of the pieces."""
+    """Place runs of steps on all cores. The sample ids are positions in `batches`."""
+    spans = list(runs(batches.bounds, TASK))
+    tasks = ((int(batches.bounds[start]), batches.part(start, stop)) for start, stop in spans)
+    work, workers = partial(_schedule_run, scheduler, config), min(workers, len(spans))
+    return chain_schedules(list(run_tasks(work, tasks, workers, executor=executor)))
 
-    def work(steps: Sequence[int]) -> Schedule:
-        part, own = batches.part(*steps), slice(*batches.bounds[list(steps)])
-        schedule = assemble(part, place(part, own), config)
-        return replace(schedule, sample_ids=pieces[own][schedule.sample_ids])
 
-    return chain_schedules(list(run_tasks(work, runs(batches.bounds, TASK), workers)))
+def _schedule_run(scheduler: Scheduler, config: PlanConfig, task: tuple[int, Batches]) -> Schedule:
+    first, batches = task
+    schedule = assemble(batches, scheduler(batches, config), config)
+    return replace(schedule, sample_ids=schedule.sample_ids + first)

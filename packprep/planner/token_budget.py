@@ -1,7 +1,11 @@
 """Steps of `micro_batches` waves of full packs, for each kind of run."""
 
 import math
+from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -9,58 +13,84 @@ from packprep.config import PlanConfig
 from packprep.cost import piece_costs
 from packprep.drift import measure_drift
 from packprep.planner.balanced import Run, plan_balanced
+from packprep.planner.chunks import Chunk
 from packprep.planner.curriculum import keeps_order, plan_curriculum
-from packprep.planner.fixed import improve, with_groups_of
+from packprep.planner.fixed import balanced, with_groups_of
 from packprep.planner.lanes import assign_lanes
 from packprep.planner.oversize import base_sizes, gather_stand_ins, with_stand_ins
+from packprep.planner.pieces import Pieces
 from packprep.planner.placement import Batches, placement_of
 from packprep.planner.schedulers import schedule_steps
 from packprep.schedule import Schedule, select_packs, step_bounds
 from packprep.simulator import simulate
+from packprep.workers import run_tasks
 
 # Regrouping needs some room to spare. Less fill must be clearly quicker to be chosen.
 _FILLS = 0.995, 0.985, 0.96, 0.9
 _PRICE_OF_ROOM = 0.15  # the share of time that a share of fill must save
 _TRIAL_STEPS = 16
+_AHEAD = 2  # workers' worth of chunks on a cluster: their results wait in the driver's memory
 
 
 def plan_token_budget(
-    lengths: np.ndarray, config: PlanConfig, workers: int
-) -> tuple[Schedule, bool]:
-    """The schedule, and whether its drift is within the limit as far as the planner can tell."""
+    chunks: Iterator[Chunk], count: int, config: PlanConfig, workers: int, executor: Executor | None
+) -> Iterator[tuple[Schedule, bool]]:
+    """Each chunk's steps, and whether their drift is within the limit as far as can be told.
+
+    What a chunk leaves over goes to the last, or in a curriculum to the next.
+    """
+    # A chunk keeps all local cores busy, so only a cluster takes several at once.
+    work = partial(_plan_chunk, 1 if executor else workers)
+    ahead = min(workers, _AHEAD) if executor else 1
+    rest: list[Pieces] = []
+    for together in [1] * count if config.no_shuffle else [count - 1, 1]:
+        tasks = map(partial(Chunk.after, earlier=rest), islice(chunks, together))
+        rest, tasks = [], filter(lambda chunk: len(chunk.pieces), tasks)
+        for schedule, within_limit, left in run_tasks(work, tasks, ahead, executor=executor):
+            rest.append(left)
+            # A curriculum has few packs to choose a wave from, so its pieces are moved too.
+            if config.dynamic_cp or config.no_shuffle:
+                schedule = _improve(schedule, config, workers, executor)
+            yield schedule, within_limit
+            del schedule  # before the next is made
+
+
+def _plan_chunk(workers: int, chunk: Chunk) -> tuple[Schedule, bool, Pieces]:
+    lengths, config = chunk.pieces.lengths, chunk.config
     if config.dynamic_cp:
         size, fill = _best_base(lengths, config, workers)
-        schedule, within_limit = _in_groups_of(size, fill, lengths, config, workers)
+        schedule, within_limit = _in_groups_of(size, fill, lengths, config, workers, chunk.last)
     else:
-        run = _run(lengths, config, workers)
+        run = _run(lengths, config, workers, chunk.last)
         schedule, within_limit = run.packs.schedule(config), run.within_limit
-    # A curriculum has few packs to choose a wave from, so its steps are balanced by their pieces.
-    if config.dynamic_cp or config.no_shuffle:
-        schedule = _improve(schedule, config, workers)
-    return schedule, within_limit
+    left = np.full(0 if chunk.last else len(lengths), True)
+    if not chunk.last:
+        left[schedule.sample_ids] = False
+    pieces = chunk.pieces
+    return pieces.with_origins(schedule), within_limit, pieces.take(np.flatnonzero(left))
 
 
-def _run(lengths: np.ndarray, config: PlanConfig, workers: int) -> Run:
+def _run(lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool) -> Run:
+    """Unless `whole`, the pieces that would not fill whole steps may be left out."""
     if config.no_shuffle:
-        run = Run(plan_curriculum(lengths, config), True)
+        run = Run(plan_curriculum(lengths, config, whole), True)
     else:
-        run = plan_balanced(lengths, config, workers)
+        run = plan_balanced(lengths, config, workers, whole)
     return Run(assign_lanes(run.packs, config, workers), run.within_limit)
 
 
-def _improve(schedule: Schedule, config: PlanConfig, workers: int) -> Schedule:
+def _improve(
+    schedule: Schedule, config: PlanConfig, workers: int, executor: Executor | None = None
+) -> Schedule:
     """Each step keeps its pieces, and so its drift."""
-    batches = Batches(schedule.lengths, schedule.bounds[step_bounds(schedule)])
-    start = placement_of(schedule)
-
-    def place(part: Batches, own: slice) -> np.ndarray:
-        return improve(part, start[:, own], config)
-
-    return schedule_steps(batches, schedule.sample_ids, place, config, workers)
+    bounds = schedule.bounds[step_bounds(schedule)]
+    batches = Batches(schedule.lengths, bounds, placement_of(schedule))
+    pieces = Pieces(schedule.lengths, schedule.sample_ids, schedule.sample_offsets)
+    return pieces.with_origins(schedule_steps(batches, balanced, config, workers, executor))
 
 
 def _in_groups_of(
-    size: int, fill: float, lengths: np.ndarray, config: PlanConfig, workers: int
+    size: int, fill: float, lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool
 ) -> tuple[Schedule, bool]:
     """The start for dynamic CP: equal groups, but for the pieces that need larger ones."""
     static = with_groups_of(size, config)
@@ -70,14 +100,15 @@ def _in_groups_of(
     oversize = len(pieces) > len(lengths)
     if oversize and config.no_shuffle:  # stand-ins can straddle two stretches
         roomy = replace(roomy, window=max(config.window_steps // 2, 1))
-    run = _run(np.minimum(lengths[pieces], roomy.capacity), roomy, workers)
+    run = _run(np.minimum(lengths[pieces], roomy.capacity), roomy, workers, whole or oversize)
     packs = replace(run.packs, pieces=pieces[run.packs.pieces])
     packs = replace(packs, lengths=lengths[packs.pieces])
     if not oversize:
         return packs.schedule(static), run.within_limit
     schedule = gather_stand_ins(packs, widths, size, config)
     if schedule is None or (config.no_shuffle and not keeps_order(schedule, config)):
-        return _in_groups_of(base_sizes(lengths, config)[-1], fill, lengths, config, workers)
+        size = base_sizes(lengths, config)[-1]
+        return _in_groups_of(size, fill, lengths, config, workers, whole)
     return schedule, not config.limits_drift
 
 
@@ -87,7 +118,7 @@ def _best_base(lengths: np.ndarray, config: PlanConfig, workers: int) -> tuple[i
 
     def time(size: int, fill: float) -> tuple[bool, float]:
         """First, whether the drift is over its limit."""
-        schedule, within_limit = _in_groups_of(size, fill, lengths, plain, workers)
+        schedule, within_limit = _in_groups_of(size, fill, lengths, plain, workers, True)
         strays = not within_limit and measure_drift(schedule)[0] > config.max_drift
         steps = np.arange(0, schedule.steps, -(-schedule.steps // _TRIAL_STEPS))
         trial = select_packs(schedule, np.flatnonzero(np.isin(schedule.step, steps)))

@@ -16,11 +16,8 @@ from packprep.simulator import simulate
 
 
 def balanced(batches: Batches, config: PlanConfig) -> np.ndarray:
-    return improve(batches, dp_balanced(batches, config), config)
-
-
-def improve(batches: Batches, start: np.ndarray, config: PlanConfig) -> np.ndarray:
-    """A placement that is in no step slower than `start`."""
+    """A placement that is in no step slower than the batches' start, or than `dp_balanced`."""
+    start = dp_balanced(batches, config) if batches.start is None else batches.start
     tables = Tables.of(batches, config)
     fewest = least_waves(batches.lengths, batches.bounds, config)
     method = search_pipelines if config.pp > 1 and not config.dynamic_cp else search
