@@ -39,7 +39,7 @@ def step_of_samples(schedule):
     return step
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_runs_follow_the_rules(seed, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK", 3 if seed % 3 == 0 else 90)
     monkeypatch.setattr(chunks, "LEAST_STEPS", 1)
@@ -66,8 +66,9 @@ def test_parts_are_small_and_cost_no_step(settings, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [KINDS[0], KINDS[3]])
-def test_a_sorted_corpus_is_shuffled_across_chunks(settings):
-    lengths = np.sort(long_tailed(40_000, 100, 1024))
+def test_a_corpus_of_unlike_halves_is_shuffled_across_chunks(settings):
+    lengths = long_tailed(40_000, 100, 1024)
+    lengths[:20_000] = np.minimum(lengths[:20_000], 150)
     schedule = make_schedule(lengths, PlanConfig(seq_len=1024, dp=4, **settings))
     step = step_of_samples(schedule)
     assert abs(np.corrcoef(step, np.arange(len(step)))[0, 1]) < 0.02

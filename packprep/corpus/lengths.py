@@ -74,7 +74,7 @@ def line_of_sample(path: Path, sample: int) -> int:
 
 
 def _narrowed(values: np.ndarray) -> np.ndarray:
-    fits = -(2**31) <= int(values.min(initial=0)) and int(values.max(initial=0)) < 2**31
+    fits = int(values.min(initial=0)) >= -(2**31) and int(values.max(initial=0)) < 2**31
     return values.astype(np.int32 if fits else np.int64, copy=False)
 
 
