@@ -9,6 +9,7 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.drift import NOISE, measure_drift
+from packprep.errors import ConfigError
 from packprep.planner.chunks import count_chunks, draw_chunks
 from packprep.planner.pieces import checked_lengths
 from packprep.planner.sample_count import plan_sample_count
@@ -37,20 +38,31 @@ def schedule_parts(
     config: PlanConfig,
     workers: int | None = None,
     executor: Executor | None = None,
+    warn: bool = True,
 ) -> Iterator[Schedule]:
     """The same plan as runs of whole steps, numbered through: one for each chunk of an epoch.
 
     The settings and the lengths are checked by the call, before any part is asked for.
     """
+    if config.blends:
+        raise ConfigError(
+            "weights, total_tokens and total_steps draw from a corpus's sources, which "
+            "make_schedule does not have. Leave them out, or call make_plan."
+        )
     find_scheduler(config.scheduler)
     workers, lengths = worker_count(workers), checked_lengths(lengths)
-    return _parts(lengths, count_chunks(lengths, config), config, workers, executor)
+    return _parts(lengths, count_chunks(lengths, config), config, workers, executor, warn)
 
 
 def _parts(
-    lengths: np.ndarray, count: int, config: PlanConfig, workers: int, executor: Executor | None
+    lengths: np.ndarray,
+    count: int,
+    config: PlanConfig,
+    workers: int,
+    executor: Executor | None,
+    warn: bool,
 ) -> Iterator[Schedule]:
-    first, warned = 0, False
+    first = 0
     for epoch in range(config.epochs):
         own = replace(config, seed=seed_of_epoch(config.seed, epoch)) if epoch else config
         chunks = draw_chunks(lengths, count, own)
@@ -60,15 +72,17 @@ def _parts(
         else:
             parts = plan_token_budget(chunks, count, own, workers, executor)
         for part, within_limit in parts:
-            warned = warned or (not within_limit and _warn_of_drift(part, config))
+            if warn and not within_limit:
+                warn = not warn_of_drift(part, config)
             np.add(part.step, first, out=part.step)
             first += part.steps
             yield part
             del part  # before the next is made
 
 
-def _warn_of_drift(schedule: Schedule, config: PlanConfig) -> bool:
-    first_steps = np.arange(np.searchsorted(schedule.step, 2**14))
+def warn_of_drift(schedule: Schedule, config: PlanConfig) -> bool:
+    """Whether there was cause."""
+    first_steps = np.arange(np.searchsorted(schedule.step, schedule.step[0] + 2**14))
     drift, _ = measure_drift(select_packs(schedule, first_steps))
     if strays := drift > NOISE * config.max_drift:
         _log.warning(
