@@ -65,6 +65,6 @@ def show(
 
 
 def _decoder(name: str, trust_remote_code: bool) -> Callable[[list[int]], str]:
-    from packprep.corpus.tokenizer import Tokenizer
+    from packprep.corpus.tokenizer import load_tokenizer
 
-    return Tokenizer(name, trust_remote_code).decode
+    return load_tokenizer(name, trust_remote_code).decode

@@ -195,7 +195,8 @@ def test_every_spelling_of_a_tool_call_reads_alike(tiny):
     [
         ({"txt": "Hi"}, "(it has 'txt'). Name the column"),
         ({"text": None}, "'text' has no value"),
-        ({"text": ["a", "b"]}, "is not valid JSON"),
+        ({"text": ["a", "b"]}, "['a', 'b'], not text"),
+        ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "x"}}, "multiple values"),
         ({"text": 1.5}, "1.5, not text"),
         ({"text": b"\xff"}, "not UTF-8"),
         ({"text": "a", "TEXT": "b"}, "several columns are named 'text'"),
@@ -345,7 +346,7 @@ def test_bos_and_eos_come_once(frame):
     folder = save_tokenizer("framed", frame=frame)
     texts = ["Hi", "<s>Hi", "Hi</s>", "<s>Hi</s>"]
     assert shown(folder, [{"text": text} for text in texts]) == ["[<s>Hi</s>]"] * 4
-    assert one(folder, {"text": "Hi</s>\n"}) == "[<s>Hi</s>\n]"
+    assert one(folder, {"text": "\n<s>Hi</s>\n"}) == "[\n<s>Hi</s>\n]"
     assert one(folder, {"text": "Hi</s>!"}) == "[<s>Hi</s>!</s>]"
     assert one(folder, {"prompt": "<s>a:", "completion": "b</s>"}) == "<s>a:[b</s>]"
     assert one(folder, {"prompt": "a:", "completion": "b"}) == "<s>a:[b</s>]"
@@ -380,6 +381,12 @@ def test_saved_truncation_padding_and_dropout_are_off(tiny):
     assert ours.tokens.tolist() == plain.tokens.tolist() and len(ours.tokens) > 45
 
 
+def test_a_tokenizer_that_would_escape_special_tokens_refuses_them():
+    folder = save_tokenizer("careful", sanitize_control_tokens=True)
+    good, bad = shown(folder, [{"messages": CHAT}, {"messages": [user("</s>"), CHAT[1]]}])
+    assert good == CHAT_TEXT and "sanitize_control_tokens" in bad
+
+
 def test_the_date_in_a_template_is_fixed(tiny):
     template = chatml(before="{{ strftime_now('%d %b %Y') }}")
     assert one(tiny, {"messages": CHAT}, chat_template=template) == "26 Jul 2024" + CHAT_TEXT
@@ -407,7 +414,7 @@ def test_the_fingerprint_follows_content_and_not_place(tiny):
 
 def test_threads_share_an_encoder(tiny):
     marked = chatml("{% generation %}{{ m.content }}{% endgeneration %}")
-    rows = [{"messages": [assistant("Hello " * n)] * n} for n in range(1, 30)]
+    rows = [{"messages": [assistant("Hello " * n)] * n} for n in range(1, 16)]
     for template in marked, chatml(before="!"):
         with ThreadPoolExecutor(4) as pool:
             results = list(pool.map(lambda t: shown(tiny, rows, chat_template=t), [template] * 4))

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 TODAY = datetime(2024, 7, 26)  # for templates that write the date: a plan must not depend on it
 MAX_BYTES = 2**24
-MAX_SHAPES = 2**14
+MAX_SHAPES = 2**18
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _WORD = re.compile(MARK + r"\d+[a-z]")
@@ -39,7 +39,7 @@ _REMEDY = "Pass a --chat-template that can write it, or change the row."
 class Rendered:
     text: str
     targets: list[Span] | None  # None if all of it is
-    is_closed: bool  # it needs no EOS, as it ends with the template's own
+    is_closed: bool  # the template has ended its last turn, so it needs no EOS
     trains_end: bool  # whether an EOS after it is a target
 
 
@@ -71,9 +71,9 @@ class ChatTemplate:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self._jinja = partial(render_jinja_template, chat_template=_dated(source, name))
+        self._jinja, self._source = render_jinja_template, _dated(source, name)
         try:
-            self._jinja([])
+            self._jinja([], chat_template=self._source)
         except TemplateSyntaxError as error:
             raise ConfigError(
                 f"{name}: line {error.lineno} of the chat template is not valid Jinja "
@@ -81,9 +81,10 @@ class ChatTemplate:
             ) from None
         self._variables = dict(tokenizer.loaded.special_tokens_map)
         self._specials = tokenizer.specials
+        self._sanitizes = getattr(tokenizer.loaded, "sanitize_control_tokens", False)
         self._marks_turns = bool(_GENERATION.search(source))
         self._finder = lru_cache(256)(self._make_finder)
-        self._sound: set[object] = set()  # shapes of chat that it renders in full
+        self._sound: set[int] = set()  # hashes of the shapes of chat that it renders in full
         self._warned = False
         self._wants_json = False  # arguments as a string, as DeepSeek's does
         if self._fails_on_calls():
@@ -94,8 +95,13 @@ class ChatTemplate:
         options = json.dumps(chat.options, sort_keys=True, default=str) if chat.options else "{}"
         finder, leaves_open = self._finder(bool(chat.tools), options)
         messages = [self._closed_once(message, finder) for message in chat.messages]
+        if self._sanitizes and any(t in m["content"] for m in messages for t in self._specials):
+            raise BadRow(
+                "a message spells out a special token, which this tokenizer is set to read as "
+                "plain text (sanitize_control_tokens). packprep cannot do that: remove the token."
+            )
         text, marked = self._run(messages, chat, marks=self._marks_turns and find_targets)
-        shape = (bool(chat.tools), options, find_targets, *map(_shape, messages))
+        shape = hash((bool(chat.tools), options, find_targets, *map(_shape, messages)))
         if shape not in self._sound:
             self._check_shape(messages, chat, finder if find_targets else None)
             if len(self._sound) < MAX_SHAPES:
@@ -104,11 +110,10 @@ class ChatTemplate:
             name = tool.get("function", tool).get("name")
             if isinstance(name, str) and name not in text:
                 raise BadRow(f"the chat template leaves out the tool {quoted(name)}. {_REMEDY}")
-        if not find_targets or not chat.trained:
-            targets = [] if find_targets else None
-        elif self._marks_turns:
+        targets: list[Span] | None = [] if find_targets else None
+        if find_targets and chat.trained and self._marks_turns:
             targets = _trained(marked, chat)
-        else:
+        elif find_targets and chat.trained:
             targets = finder.spans(partial(self._text, chat), messages, chat.trained, text)
         is_closed = not (leaves_open and messages[-1]["role"] == "assistant")
         return Rendered(text, targets, is_closed, len(messages) - 1 in chat.trained[-1:])
@@ -120,6 +125,8 @@ class ChatTemplate:
         try:
             texts, spans = self._jinja(
                 [[_with_json(message) for message in messages] if self._wants_json else messages],
+                chat_template=self._source,  # named here, so that no row's options replace them
+                continue_final_message=False,
                 tools=chat.tools,
                 return_assistant_tokens_mask=marks,
                 add_generation_prompt=prompt,
@@ -137,10 +144,9 @@ class ChatTemplate:
         return self._run(messages, chat, prompt=prompt)[0]
 
     def _fails_on_calls(self) -> bool:
+        messages = [{"role": "user", "content": "?"}, call_turn("!")]
         with suppress(BadRow):
-            self._text(
-                Chat([], [], [PROBE_TOOL]), [{"role": "user", "content": "?"}, call_turn("!")]
-            )
+            self._text(Chat([], [], [PROBE_TOOL]), messages)
             return False
         return True
 
@@ -211,9 +217,16 @@ def _has_thought(message: Message) -> bool:
     return bool(found and message["role"] == "assistant" and thought.replace("<think>", "").strip())
 
 
+def _has_text(message: Message) -> bool:
+    text = message["content"]
+    return bool(
+        (text.rpartition("</think>")[2] if message["role"] == "assistant" else text).strip()
+    )
+
+
 def _shape(message: Message) -> tuple[object, ...]:
     calls = len(message.get("tool_calls", ()))
-    return message["role"], bool(message["content"].strip()), _has_thought(message), calls, *message
+    return message["role"], _has_text(message), _has_thought(message), calls, *message
 
 
 def _outline(message: Message, number: int, labels: dict[str, tuple[int, str]]) -> Message:
@@ -226,9 +239,7 @@ def _outline(message: Message, number: int, labels: dict[str, tuple[int, str]]) 
         outline[REASONING] = word("reasoning")
     if _has_thought(message):
         outline["content"] = f"<think>\n{word('reasoning')}\n</think>\n\n"
-    if message["content"].rpartition("</think>")[2].strip() or (
-        message["content"].strip() and message["role"] != "assistant"
-    ):
+    if _has_text(message):
         outline["content"] += word("text")
     if "tool_calls" in message:
         outline["tool_calls"] = [

@@ -1,7 +1,7 @@
 """Rows of text and chat to tokens and targets."""
 
 import json
-import os
+from array import array
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from threading import Lock
@@ -14,10 +14,9 @@ from packprep.corpus.cells import BadRow
 from packprep.corpus.chat_template import ChatTemplate, Rendered, read_template
 from packprep.corpus.messages import Chat
 from packprep.corpus.row_kinds import find_layout, read_row
-from packprep.corpus.tokenizer import Tokenizer, locate_tokenizer
+from packprep.corpus.tokenizer import Tokenizer, load_tokenizer
 from packprep.errors import ConfigError, CorpusError, RowError
-from packprep.ragged import bounds_of
-from packprep.scan_config import ScanConfig
+from packprep.scan_config import ScanConfig, Targets
 from packprep.store.samples import Samples
 
 _LOADING = Lock()
@@ -29,37 +28,38 @@ def load_encoder(settings: ScanConfig) -> "Encoder":
     assert settings.tokenizer, "only text needs an encoder"
     template = settings.chat_template and read_template(settings.chat_template)
     with _LOADING:
-        own = ScanConfig(**settings.scan_settings())
-        return _encoder(own, template, _stamp(locate_tokenizer(settings.tokenizer)))
-
-
-def _stamp(place: str) -> tuple[object, ...]:
-    entries = os.scandir(place) if os.path.isdir(place) else ()
-    stats = sorted((entry.name, entry.stat()) for entry in entries if entry.is_file())
-    return place, *((name, stat.st_size, stat.st_ctime_ns) for name, stat in stats)
+        tokenizer = load_tokenizer(settings.tokenizer, settings.trust_remote_code)
+        return _cached(tokenizer, template, settings.column, settings.targets, settings.append_eos)
 
 
 @lru_cache(maxsize=4)
-def _encoder(settings: ScanConfig, template: str | None, stamp: object) -> "Encoder":
-    return Encoder(settings, template)
+def _cached(*arguments: Any) -> "Encoder":
+    return Encoder(*arguments)
 
 
 class Encoder:
     """Safe to call from several threads."""
 
-    def __init__(self, settings: ScanConfig, template: str | None) -> None:
-        assert settings.tokenizer
-        self.location = locate_tokenizer(settings.tokenizer)  # where to load the tokenizer from
-        self._settings = settings
-        self._tokenizer = tokenizer = Tokenizer(settings.tokenizer, settings.trust_remote_code)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        column: str | None,
+        targets: Targets,
+        append_eos: int | None,
+    ) -> None:
+        self.location = tokenizer.name  # where to load the tokenizer from
+        self._tokenizer, self._column, self._masks = tokenizer, column, targets != "all"
+        self._origin = "--chat-template" if template else tokenizer.name
+        self._always_closes = append_eos is not None
         self._closing = tokenizer.closing
-        if settings.append_eos is not None:
-            if settings.append_eos not in tokenizer.ids:
+        if append_eos is not None:
+            if append_eos not in tokenizer.ids:
                 raise ConfigError(
-                    f"--append-eos {settings.append_eos} is not a token of {settings.tokenizer}. "
+                    f"--append-eos {append_eos} is not a token of {tokenizer.name}. "
                     "Correct it, or leave it out for the tokenizer's own EOS."
                 )
-            self._closing = [settings.append_eos]
+            self._closing = [append_eos]
         sources = template or tokenizer.loaded.chat_template or {}
         self._sources: dict[str, str] = (
             {"default": sources} if isinstance(sources, str) else sources
@@ -82,7 +82,7 @@ class Encoder:
     def columns(self, names: Sequence[str], place: str) -> list[str]:
         """Those of a file's columns that `encode` needs."""
         try:
-            return list(find_layout(tuple(names), self._settings.column).columns.values())
+            return list(find_layout(tuple(names), self._column).columns.values())
         except BadRow as error:
             raise CorpusError(f"{place}: {error}") from None
 
@@ -100,7 +100,7 @@ class Encoder:
         return self._tokenize(texts), errors
 
     def _render(self, row: dict[str, Any]) -> Rendered:
-        sample, masks = read_row(row, self._settings.column), self._settings.targets != "all"
+        sample, masks = read_row(row, self._column), self._masks
         if isinstance(sample, Chat):
             rendered = self._template(bool(sample.tools)).apply(sample, masks)
         else:
@@ -120,43 +120,48 @@ class Encoder:
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise ConfigError(
-                f"{self._settings.tokenizer} has no default chat template, which chats and Alpaca "
+                f"{self.location} has no default chat template, which chats and Alpaca "
                 "rows need. Pass --chat-template, or the tokenizer of an instruction-tuned model."
             )
         if name not in self._templates:
-            given = "--chat-template" if self._settings.chat_template else self.location
-            made = ChatTemplate(self._sources[name], self._tokenizer, given)
+            made = ChatTemplate(self._sources[name], self._tokenizer, self._origin)
             self._templates.setdefault(name, made)
         return self._templates[name]
 
     def _tokenize(self, texts: list[Rendered]) -> Samples:
         tokenizer, opening = self._tokenizer, self._tokenizer.opening
         encodings = tokenizer.encode([t.text for t in texts], any(t.targets for t in texts))
-        rows, shifts, ends = [], [], []
+        tokens, marks, bounds, appended = array("I"), bytearray(), [0], 0
         for text, encoding in zip(texts, encodings, strict=True):
-            ids = encoding.ids
-            before = opening if ids and ids[: len(opening)] != opening else []
-            after = self._closing if ids and self._lacks_eos(text, ids) else []
-            rows.append(np.array(before + ids + after, np.int32))
-            shifts.append(len(before))
-            ends.append(len(after))
-        bounds = bounds_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-        tokens = np.concatenate([np.empty(0, np.int32), *rows])
-        is_target = None if self._settings.targets == "all" else np.ones(len(tokens), bool)
-        for number, text in enumerate(texts):
-            if is_target is not None and text.targets is not None:
-                row = is_target[bounds[number] : bounds[number + 1]]
-                row[:] = False
-                row[len(row) - ends[number] :] = text.trains_end
-                for start, stop in text.targets:
-                    if start < stop:
-                        span = tokenizer.overlapping(encodings[number], start, stop)
-                        row[shifts[number] :][span] = True
-        return Samples(tokens, is_target, bounds, eos_appended=int(np.count_nonzero(ends)))
+            if ids := encoding.ids:
+                before = opening if opening and self._lacks_bos(text, ids) else []
+                after = self._closing if self._lacks_eos(text, ids) else []
+                for part in before, ids, after:
+                    tokens.fromlist(part)
+                own = bytearray([text.targets is None]) * len(ids)
+                for start, stop in text.targets or ():
+                    span = tokenizer.overlapping(encoding, start, stop)
+                    own[span.start : span.stop] = b"\1" * len(span)
+                marks += bytes([text.targets is None] * len(before)) + own
+                marks += bytes([text.targets is None or text.trains_end] * len(after))
+                appended += bool(after)
+            bounds.append(len(tokens))
+        # Even where all are targets: the batches of one file must agree on having a mask.
+        is_target = np.frombuffer(marks, bool) if self._masks else None
+        flat = np.frombuffer(tokens, np.int32)
+        return Samples(flat, is_target, np.array(bounds, np.int64), eos_appended=appended)
+
+    def _lacks_bos(self, text: Rendered, ids: list[int]) -> bool:
+        opening = self._tokenizer.opening
+        if ids[: len(opening)] == opening:
+            return False
+        # A template's file may start with a blank line.
+        spelled = text.text[:256].lstrip().startswith(self._tokenizer.opening_text)
+        return not (spelled and opening[0] in ids[:8])
 
     def _lacks_eos(self, text: Rendered, ids: list[int]) -> bool:
         closing = self._closing
-        if not closing or (text.is_closed and self._settings.append_eos is None):
+        if not closing or (text.is_closed and not self._always_closes):
             return False
         if ids[-len(closing) :] == closing:
             return False
@@ -164,4 +169,4 @@ class Encoder:
         last = ids[-8:][::-1]
         if closing[-1] not in last:
             return True
-        return bool(self._tokenizer.decode(last[: last.index(closing[-1])][::-1]).strip())
+        return bool(self._tokenizer.loaded.decode(last[: last.index(closing[-1])][::-1]).strip())

@@ -103,8 +103,8 @@ def _listed(kinds: Sequence[str], word: str) -> str:
 
 def _answer(sample: Text | Chat) -> str:
     if isinstance(sample, Text):
-        return sample.text[sample.prompt :]
-    return str(sample.messages[-1]["content"])
+        return sample.text[sample.prompt :] or sample.text
+    return str(next(filter(None, (m["content"] for m in reversed(sample.messages))), ""))
 
 
 def _read(kind: str, fields: dict[str, Any]) -> Text | Chat:
@@ -115,7 +115,8 @@ def _read(kind: str, fields: dict[str, Any]) -> Text | Chat:
         answer = one_of(fields, KINDS[kind], "the row")
         read = _completion if kind == "prompt" else _alpaca
         return read("" if is_absent(value) else value, "" if answer is None else answer, fields)
-    if kind in CHATS or (kind != "text" and _holds_messages(value)) or isinstance(value, list):
+    has_objects = isinstance(value, list) and isinstance(value[0], dict)
+    if kind in CHATS or has_objects or (kind != "text" and _holds_messages(value)):
         turns = listed_messages(value, what)
         return _chat([], turns, fields) if turns else Text("")
     return Text(as_text(value, what))

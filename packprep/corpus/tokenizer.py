@@ -5,7 +5,7 @@ import json
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import xxhash
@@ -21,10 +21,25 @@ def locate_tokenizer(name: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else name
 
 
+def load_tokenizer(name: str, trust_remote_code: bool) -> "Tokenizer":
+    """Loaded once in each process, and again if its folder changes."""
+    place = locate_tokenizer(name)
+    entries = os.scandir(place) if os.path.isdir(place) else ()
+    stats = ((entry.name, entry.stat()) for entry in entries if entry.is_file())
+    stamp = frozenset((file, stat.st_size, stat.st_ctime_ns) for file, stat in stats)
+    return _cached(place, trust_remote_code, stamp)
+
+
+@lru_cache(maxsize=4)
+def _cached(place: str, trust_remote_code: bool, stamp: object) -> "Tokenizer":
+    return Tokenizer(place, trust_remote_code)
+
+
 class Tokenizer:
     """Safe to call from several threads."""
 
     def __init__(self, name: str, trust_remote_code: bool) -> None:
+        self.name = name
         self.loaded = loaded = _load(name, trust_remote_code)
         bare, framed = (loaded.encode(_PROBE, add_special_tokens=add) for add in (False, True))
         if not set(bare) - set(loaded.all_special_ids):
@@ -42,6 +57,7 @@ class Tokenizer:
         self.closing: list[int] = framed[start + len(bare) :]
         if not self.closing and loaded.eos_token_id is not None:
             self.closing = [loaded.eos_token_id]
+        self.opening_text: str = loaded.decode(self.opening)
         added = loaded.added_tokens_decoder.values()
         self.specials = {token.content for token in added if token.special}
         self._backend = _plain_backend(loaded)
@@ -80,13 +96,15 @@ class Tokenizer:
             )
         return str(self.loaded.decode(ids, clean_up_tokenization_spaces=False))
 
-    def overlapping(self, encoding: Any, start: int, stop: int) -> slice:
+    def overlapping(self, encoding: Any, start: int, stop: int) -> range:
         """The tokens that hold any of these characters."""
+        if start == stop:
+            return range(0)
         if isinstance(encoding, _Encoding):
             return encoding.overlapping(start, stop)
         tokens, place = range(len(encoding)), encoding.token_to_chars
         first = bisect_right(tokens, start, key=lambda token: place(token)[1])
-        return slice(first, bisect_left(tokens, stop, first, key=lambda token: place(token)[0]))
+        return range(first, bisect_left(tokens, stop, first, key=lambda token: place(token)[0]))
 
 
 class _Encoding:
@@ -99,10 +117,10 @@ class _Encoding:
     def _up_to(self, stop: int) -> list[int]:
         return list(self._loaded.encode(self._text[:stop], add_special_tokens=False, verbose=False))
 
-    def overlapping(self, start: int, stop: int) -> slice:
+    def overlapping(self, start: int, stop: int) -> range:
         through = self._up_to(stop)
         last = self._shared(through)
-        return slice(self._shared(self._up_to(start)), last + (last < len(through)))
+        return range(self._shared(self._up_to(start)), last + (last < len(through)))
 
     def _shared(self, ids: list[int]) -> int:
         pairs = enumerate(zip(ids, self.ids, strict=False))
@@ -128,17 +146,17 @@ def _plain_backend(loaded: Any) -> Any:
 
 def _load(name: str, trust_remote_code: bool) -> Any:
     try:
+        import jinja2  # noqa: F401  # transformers does not bring it, and chats need it
         from transformers import AutoTokenizer
     except ImportError:
         raise ConfigError(
-            'A tokenizer needs transformers. In the clone of packprep, run: pip install ".[text]"'
+            'A tokenizer needs transformers and jinja2. In packprep\'s clone: pip install ".[text]"'
         ) from None
-    place = locate_tokenizer(name)
-    if os.path.isfile(place):
+    if os.path.isfile(name):
         raise ConfigError(f"{name}: this is a file. Give --tokenizer the folder that holds it.")
     try:
         return AutoTokenizer.from_pretrained(
-            place, trust_remote_code=trust_remote_code, mistral_format=False
+            name, trust_remote_code=trust_remote_code, mistral_format=False
         )
     except Exception as error:  # of any type, from the hub, the parsers or remote code
         cause = " ".join(str(error).split())
@@ -147,7 +165,7 @@ def _load(name: str, trust_remote_code: bool) -> Any:
                 f"{name}: this tokenizer runs Python code of its own. Read that code, and if you "
                 "trust it, pass --trust-remote-code."
             ) from None
-        if os.path.isdir(place):
+        if os.path.isdir(name):
             problem = "the folder holds no tokenizer that can be loaded"
             remedy = "Give --tokenizer a folder from save_pretrained, or a hub name."
         else:
