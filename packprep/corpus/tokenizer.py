@@ -41,7 +41,11 @@ class Tokenizer:
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         self.name = name
         self.loaded = loaded = _load(name, trust_remote_code)
-        bare, framed = (loaded.encode(_PROBE, add_special_tokens=add) for add in (False, True))
+        model: Any = getattr(getattr(loaded, "backend_tokenizer", None), "model", None)
+        if getattr(model, "dropout", None):  # random merges: no two runs would agree
+            model.dropout = None
+        bare = loaded.encode(_PROBE, add_special_tokens=False, verbose=False)
+        framed = loaded.encode(_PROBE, verbose=False)
         if not set(bare) - set(loaded.all_special_ids):
             raise ConfigError(
                 f"{name}: the tokenizer has no vocabulary. Give --tokenizer a folder that has "
@@ -139,8 +143,6 @@ def _plain_backend(loaded: Any) -> Any:
     backend.no_padding()
     backend.post_processor = None  # it would also trim spaces off the tokens' places
     backend.encode_special_tokens = loaded.split_special_tokens
-    if getattr(backend.model, "dropout", None):  # random merges: no two runs would agree
-        backend.model.dropout = None
     return backend
 
 
