@@ -234,7 +234,7 @@ cluster_option = click.option(
     "--cluster",
     metavar="ADDRESS",
     show_default="this machine",
-    help="Run on the Dask cluster whose scheduler is at this address.",
+    help="Run on a Dask cluster: its scheduler's address, or its scheduler file.",
 )
 
 

@@ -57,6 +57,6 @@ def plan_and_summarize(
     from packprep.store.plan import Plan
 
     with executor_at(cluster) as executor:
-        build_plan(corpus, output, config, workers, force, *filter(None, [executor]))
+        build_plan(corpus, output, config, workers, force, executor)
     written = Plan(locate(output))
-    click.echo(summary(written, in_order_time(written.schedule(), config)))
+    click.echo(summary(written, in_order_time(written.parts(), config)))

@@ -1,0 +1,58 @@
+"""What `packprep scan` ends with."""
+
+from collections import Counter
+from dataclasses import fields
+
+import numpy as np
+
+from packprep.store.manifest import Counts
+from packprep.table import table
+from packprep.wording import counted
+
+_PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "99.9%": 99.9}
+_BAR = 30  # characters
+_MOST_ROWS = 16
+
+
+def scan_summary(
+    store: str, lengths: np.ndarray, tally: Counter[str], files: int, reused: int
+) -> str:
+    filled = lengths[lengths > 0]
+    filled.sort()
+    empty = len(lengths) - len(filled) - tally["skipped_rows"]
+    found = tally + Counter(empty_samples=empty)
+    counts = Counts(**{field.name: found[field.name] for field in fields(Counts)})
+    lines = [
+        f"{store} holds {counted(len(lengths), 'sample')} with "
+        f"{counted(int(filled.sum()), 'token')} and {counted(tally['targets'], 'target')}.",
+        f"Read {counted(files - reused, 'file')}, and reused {reused:,} from an earlier scan.",
+        *(counts.changes() or ["Nothing was skipped or changed."]),
+        "",
+        *_percentiles(filled),
+        "",
+        *_histogram(filled),
+    ]
+    return "\n".join(lines)
+
+
+def _percentiles(ordered: np.ndarray) -> list[str]:
+    """Each is the least length that so many samples do not exceed."""
+    figures = {
+        name: ordered[max(-(-len(ordered) * round(10 * share) // 1000) - 1, 0)]
+        for name, share in _PERCENTILES.items()
+    } | {"most": ordered[-1], "mean": ordered.mean()}
+    rows = [["", *figures], ["length", *(f"{length:,.0f}" for length in figures.values())]]
+    return table(rows, "<" + ">" * len(figures))
+
+
+def _histogram(ordered: np.ndarray) -> list[str]:
+    """By powers of two, which are the pack sizes that people choose from."""
+    lowest, highest = (int(length - 1).bit_length() for length in ordered[[0, -1]])
+    edges = 2 ** np.arange(max(lowest, highest + 1 - _MOST_ROWS), highest + 1)
+    bands = np.split(ordered, np.searchsorted(ordered, edges[:-1], side="right"))
+    fullest, tokens = max(map(len, bands)), ordered.sum()
+    rows = [("up to", "samples", "of samples", "of tokens", "")]
+    for edge, band in zip(edges.tolist(), bands, strict=True):
+        shares = f"{len(band) / len(ordered):.1%}", f"{band.sum() / tokens:.1%}"
+        rows.append((f"{edge:,}", f"{len(band):,}", *shares, "#" * -(-_BAR * len(band) // fullest)))
+    return table(rows, ">>>><")
