@@ -8,11 +8,13 @@ import click
 from packprep import ConfigError, PackprepError, __version__
 
 from .calibrate import calibrate
+from .compare import compare
 from .demo import demo
 from .export import export
 from .inspect import inspect
 from .plan import plan
 from .presets import presets
+from .scan import scan
 from .show import show
 from .trace import trace
 from .verify import verify
@@ -57,7 +59,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, demo, export, inspect, plan, presets, show, trace, verify],
+    commands=[calibrate, compare, demo, export, inspect, plan, presets, scan, show, trace, verify],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="packprep")

@@ -27,9 +27,10 @@ def override(earlier: Settings, later: Settings) -> dict[str, Any]:
     kept = {name: value for name, value in earlier.items() if name not in replaced}
     # A calibrated model has more costs than the crossover, and they give way one by one.
     for name in _CALIBRATED:
-        if name in kept and "model" in later and getattr(read_cost(later["model"]), name) is not None:
-            del kept[name]
-        if name in later and "model" in kept:
+        if name in kept and "model" in later:
+            if getattr(read_cost(later["model"]), name) is not None:
+                del kept[name]
+        elif name in later and "model" in kept:
             without: dict[str, Any] = {name: None}
             kept["model"] = replace(read_cost(kept["model"]), **without)
     return kept | dict(later)
