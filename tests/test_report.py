@@ -12,9 +12,10 @@ from corpora import long_tailed
 from packprep import PlanConfig, make_plan, make_schedule
 from packprep.bound import least_time, least_times
 from packprep.report import survey
+from packprep.report.baseline import in_order_time
 from packprep.report.inspection import inspect_plan
-from packprep.report.render import summary
 from packprep.report.stats import measure, measure_plan
+from packprep.report.summary import summary
 from packprep.store import writer
 from packprep.store.plan import Plan
 
@@ -81,6 +82,7 @@ def test_a_plan_larger_than_the_sample_keeps_its_figures_in_little_memory(monkey
     plan = planned(long_tailed(300_000, 600, 16384), seq_len=16384, dp=8, micro_batches=1)
     exact = measure(plan.schedule(), plan.manifest.settings)
     monkeypatch.setattr(survey, "SAMPLE_PIECES", 50_000)
+    monkeypatch.setattr("packprep.report.summary.SAMPLE_PIECES", 50_000)
     tracemalloc.start()
     stats, seen = measure_plan(plan)
     peak = tracemalloc.get_traced_memory()[1]
@@ -93,10 +95,11 @@ def test_a_plan_larger_than_the_sample_keeps_its_figures_in_little_memory(monkey
     assert stats.drift_cost == pytest.approx(exact.drift_cost, abs=0.005)
 
     line = r"Simulated on ([\d,]+) of the steps: .* efficiency ([\d.]+)%, ([\d.]+) times"
-    steps, efficiency, speed = re.search(line, summary(plan, 2 * exact.time)).groups()
+    steps, efficiency, speed = re.search(line, summary(plan)).groups()
     assert int(steps.replace(",", "")) < plan.manifest.counts.steps / 2
     assert float(efficiency) == pytest.approx(100 * exact.efficiency, abs=0.5)
-    assert float(speed) == pytest.approx(2, abs=0.02)
+    baseline = in_order_time(plan.parts(), plan.manifest.settings)
+    assert float(speed) == pytest.approx(baseline / exact.time, abs=0.03)
 
 
 @pytest.mark.parametrize("unit", ["tokens", "samples"])
@@ -116,6 +119,8 @@ def test_the_mix_of_sources_agrees_with_a_plain_count(unit, cli):
     assert (web["requested_share"], books["requested_share"]) == (0.75, 0.25)
     assert (web["planned_share"], books["planned_share"]) == pytest.approx((1 - share, share))
     assert books["passes"] == pytest.approx(is_book.sum() / 100)
+    assert books["passes"] > 1.5
+    assert share == pytest.approx(0.25, abs=0.01)
     strays = np.abs(held / sizes - share)
     assert books["stray"] == pytest.approx(np.average(strays, weights=sizes))
     assert books["worst_stray"] == pytest.approx(strays.max())

@@ -8,9 +8,8 @@ from packprep.config import PlanConfig
 from packprep.conflicts import flag
 from packprep.drift import NOISE
 from packprep.model_cost import ModelCost
-from packprep.report.advice import Advice, advise
-from packprep.report.sources import SourceTally
-from packprep.report.stats import TIME_USES, Stats, glance_at_plan
+from packprep.report.advice import Advice
+from packprep.report.stats import TIME_USES, Stats
 from packprep.store.manifest import Manifest
 from packprep.store.plan import Plan
 from packprep.table import table
@@ -18,7 +17,6 @@ from packprep.wording import counted
 
 _LAYOUT = ["pp", "vpp", "dynamic_cp", "min_cp", "micro_batches", "global_batch_size"]
 _LAYOUT += ["micro_batch_group", "scheduler", "no_shuffle", "window", "epochs"]
-_SOURCES_IN_SUMMARY = 12
 
 Rows = list[tuple[str, ...]]
 
@@ -62,40 +60,10 @@ def as_text(plan: Plan, stats: Stats, advice: Sequence[Advice]) -> str:
     return "\n".join(lines)
 
 
-def summary(plan: Plan, in_order_time: float) -> str:
-    """What `packprep plan` ends with."""
-    manifest, (stats, survey) = plan.manifest, glance_at_plan(plan)
-    config, counts = manifest.settings, manifest.counts
-    packs = counted(config.packs_per_step, "pack")
-    if config.global_batch_size:
-        packs = counted(min(config.global_batch_size, counts.samples // config.epochs), "sample")
-    elif config.dynamic_cp:
-        packs = counted(config.waves, "wave")
-    if config.epochs > 1:
-        packs += f", in {config.epochs} epochs,"
-    size = sum(shard.size for shard in manifest.shards)
-    time = stats.time * counts.tokens / survey.tokens
-    some = f" on {survey.steps:,} of the steps" * (survey.steps < counts.steps)
-    lines = [
-        f"Read {counted(counts.samples_read, 'sample')} "
-        f"with {counted(counts.tokens_read, 'token')} "
-        f"from {counted(len(manifest.sources), 'file')}.",
-        *(counts.changes() or ["Nothing was skipped, cut or split."]),
-        *(_repeats(manifest) if config.blends else []),
-        f"Wrote {counted(counts.steps, 'step')} of {packs} to {_place(plan)} "
-        f"({size / 1e6:,.1f} MB): fill {stats.fill:.1%}, drift {stats.drift:.2f}.",
-        f"Simulated{some}: balance {stats.balance:.1%}, efficiency {stats.efficiency:.1%}, "
-        f"{in_order_time / time:.2f} times as fast as packing in order.",
-        *drift_warning(manifest, stats),
-    ]
-    advice = advise(stats, survey)
-    # The limit on drift is a default that users may not know of, so its price is always stated.
-    lines += advice_lines([own for own in advice if "max_drift" in own.settings])
-    if others := [own for own in advice if "max_drift" not in own.settings]:
-        lines.append(
-            f"Other settings would be about {others[0].gain:.0%} faster: see packprep inspect."
-        )
-    return "\n".join(lines)
+def summary(plan: Plan, _: float) -> str:
+    from packprep.report.summary import summary
+
+    return summary(plan)
 
 
 def printable(name: object) -> str:
@@ -109,7 +77,7 @@ def heading(plan: Plan) -> str:
         "lengths only" if config.lengths else "index only" if config.index_only else "with tokens"
     )
     shards = counted(len(manifest.shards), "shard")
-    return f"Plan {printable(manifest.plan_id)} in {_place(plan)} ({kind}, {shards})"
+    return f"Plan {printable(manifest.plan_id)} in {place_of(plan)} ({kind}, {shards})"
 
 
 def contents(manifest: Manifest, stats: Stats) -> Iterator[tuple[str, str]]:
@@ -145,7 +113,7 @@ def source_rows(config: PlanConfig, stats: Stats) -> Rows:
             printable(source.name),
             f"{source.requested_share or 0:.2%}",
             f"{source.planned_share:.2%}",
-            _passes(source.passes),
+            passes_text(source.passes),
             f"{100 * source.stray:.2f}",
             f"{100 * source.worst_stray:.2f}",
         )
@@ -183,26 +151,11 @@ def advice_lines(advice: Sequence[Advice]) -> Iterator[str]:
                 yield f"  {own.flags}: about {own.gain:.0%} faster. {own.price}"
 
 
-def _repeats(manifest: Manifest) -> Iterator[str]:
-    """Of very many sources, those that repeat most."""
-    config = manifest.settings
-    sources = SourceTally(manifest.groups, config).result()
-    if len(sources) > _SOURCES_IN_SUMMARY:
-        sources.sort(key=lambda source: -source.passes)
-    for source in sources[:_SOURCES_IN_SUMMARY]:
-        yield (
-            f"Drew {source.planned_share:.1%} of the {config.blend_by} from "
-            f"{printable(source.name)}: {_passes(source.passes)} passes over it."
-        )
-    if rest := sources[_SOURCES_IN_SUMMARY:]:
-        yield f"Drew the rest from {counted(len(rest), 'more source')}, none of them more often."
-
-
-def _passes(passes: float) -> str:
+def passes_text(passes: float) -> str:
     return f"{passes:,.2f}" if passes >= 0.1 else f"{passes:.2g}"
 
 
-def _place(plan: Plan) -> str:
+def place_of(plan: Plan) -> str:
     folder, here = plan.folder, Path.cwd()
     inside = isinstance(folder, Path) and folder.is_relative_to(here)
     return printable(folder.relative_to(here) if inside else folder)

@@ -1,7 +1,6 @@
 """The figures of a schedule or a plan. `docs/inspect.md` defines each one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,13 +8,11 @@ from packprep.bound import least_time
 from packprep.config import PlanConfig
 from packprep.drift import drift_of_steps, drift_of_stream
 from packprep.report.sources import SourceStats, SourceTally
-from packprep.report.survey import SAMPLE_PIECES, StepStats, Survey
+from packprep.report.survey import StepStats, Survey
 from packprep.schedule import Schedule, step_bounds
 from packprep.simulator import pipeline_ends
-from packprep.store.manifest import Shard
 from packprep.store.plan import Plan
 
-GLANCE_SHARDS = 3, 16  # the fewest and the most
 TIME_USES = {
     "useful": "useful work",
     "padding": "padding",
@@ -75,8 +72,9 @@ class Stats:
 
 
 def measure(schedule: Schedule, config: PlanConfig) -> Stats:
-    survey = Survey([schedule], config, schedule.steps, len(schedule.lengths))
-    return _stats(survey, drift_of_steps(*_steps(schedule)))
+    survey = Survey(config, schedule.steps, len(schedule.lengths))
+    survey.add(schedule)
+    return stats_of(survey, drift_of_steps(*_steps(schedule)))
 
 
 def measure_plan(plan: Plan) -> tuple[Stats, Survey]:
@@ -84,42 +82,23 @@ def measure_plan(plan: Plan) -> tuple[Stats, Survey]:
     manifest = plan.manifest
     config, counts = manifest.settings, manifest.counts
     sources = SourceTally(manifest.groups, config)
-    survey = Survey(plan.parts(), config, counts.steps, counts.pieces, sources)
+    survey = Survey(config, counts.steps, counts.pieces, sources)
+    for part in plan.parts():
+        survey.add(part)
+        del part  # before the next is read
     sample = survey.sample
     if len(sample.steps) == counts.steps:
-        return _stats(survey, drift_of_steps(sample.lengths, sample.bounds)), survey
+        return stats_of(survey, drift_of_steps(sample.lengths, sample.bounds)), survey
     parts = map(_steps, plan.parts())
     drifts = drift_of_stream(parts, survey.pieces_by_length, sample.lengths, sample.bounds)
-    return _stats(survey, drifts), survey
-
-
-def glance_at_plan(plan: Plan) -> tuple[Stats, Survey]:
-    """The figures of a few shards, evenly spaced, in a time that does not grow with the plan."""
-    manifest = plan.manifest
-    config, counts, shards = manifest.settings, manifest.counts, manifest.shards
-    fewest, most = GLANCE_SHARDS
-    count = min(max(len(shards) * SAMPLE_PIECES // counts.pieces, fewest), most)
-    if count < len(shards):
-        shards = [shards[(2 * i + 1) * len(shards) // (2 * count)] for i in range(count)]
-        config = replace(config, epochs=1)
-    steps = sum(shard.steps for shard in shards)
-    parts = (part for shard in shards for part in _parts_of(plan, shard))
-    survey = Survey(parts, config, steps, counts.pieces * steps // counts.steps)
-    return _stats(survey, drift_of_steps(survey.sample.lengths, survey.sample.bounds)), survey
-
-
-def _parts_of(plan: Plan, shard: Shard) -> Iterator[Schedule]:
-    for part in plan.parts(shard.first_step):
-        yield part
-        if part.step[-1] + 1 >= shard.first_step + shard.steps:
-            return
+    return stats_of(survey, drifts), survey
 
 
 def _steps(schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
     return schedule.lengths, schedule.bounds[step_bounds(schedule)]
 
 
-def _stats(survey: Survey, drifts: tuple[float, float]) -> Stats:
+def stats_of(survey: Survey, drifts: tuple[float, float]) -> Stats:
     config, tokens, time = survey.config, survey.tokens, survey.time
     shares, loads = _time_shares(survey), survey.rank_work / survey.rank_work.mean()
     bound = survey.step_bound

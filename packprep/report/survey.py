@@ -1,7 +1,7 @@
 """One pass over a run's steps, in bounded memory: exact totals, and a sample for the rest."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -63,12 +63,7 @@ class Survey:
     """Work is in the units of `cost`, summed over all ranks and pipeline stages."""
 
     def __init__(
-        self,
-        parts: Iterable[Schedule],
-        config: PlanConfig,
-        steps: int,
-        pieces: int,
-        sources: SourceTally | None = None,
+        self, config: PlanConfig, steps: int, pieces: int, sources: SourceTally | None = None
     ) -> None:
         self.config, self.steps = config, steps
         self.sources = sources or SourceTally([], config)
@@ -86,8 +81,16 @@ class Survey:
 
         self._share = max(min(SAMPLE_PIECES / pieces, SAMPLE_STEPS / steps), _FEWEST_STEPS / steps)
         self._done = 0
-        kept = [self._add(run) for part in parts for run in self._cut(part)]
-        self.sample = Sample(*map(np.concatenate, zip(*kept, strict=True)))
+        self._kept: list[tuple[np.ndarray, ...]] = []
+
+    def add(self, part: Schedule) -> None:
+        """The next whole steps. The properties are for after the last."""
+        self._kept += map(self._add, self._cut(part))
+
+    @cached_property
+    def sample(self) -> Sample:
+        kept, self._kept = self._kept, []
+        return Sample(*map(np.concatenate, zip(*kept, strict=True)))
 
     @property
     def longest(self) -> int:
