@@ -1,8 +1,9 @@
 """Corpora for tests, from rows as plain dictionaries."""
 
+import csv
 import json
 import struct
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,22 @@ def long_tailed(count, median, longest, seed=0):
 
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def write_json(path, rows):
+    Path(path).write_text(json.dumps(rows, indent=1, ensure_ascii=False), "utf-8")
+    return Path(path)
+
+
+def write_csv(path, rows, **dialect):
+    """A cell that is not text is written as JSON."""
+    dialect.setdefault("delimiter", "\t" if str(path).endswith(".tsv") else ",")
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, **{"lineterminator": "\n", **dialect})
+        writer.writerow(rows[0])
+        for row in rows:
+            writer.writerow(v if isinstance(v, str | None) else json.dumps(v) for v in row.values())
     return Path(path)
 
 
@@ -92,6 +109,27 @@ WRITERS = {
     "data.idx": write_megatron,
 }
 RANDOM_ACCESS = ["file.arrow", "stream.arrow", "dataset", "data.idx"]
+ROW_WRITERS = {"data.json": write_json, "data.csv": write_csv, "data.tsv": write_csv, **WRITERS}
+del ROW_WRITERS["data.idx"]  # those that take rows with any columns
+
+
+def compress(data, codec):
+    return pa.compress(data, {"gz": "gzip", "zst": "zstd"}[codec], asbytes=True)
+
+
+def read_batches(corpus, **settings):
+    from packprep.corpus.inputs import find_inputs, read_samples
+    from packprep.scan_config import ScanConfig
+
+    config = ScanConfig(**settings)
+    inputs, _ = find_inputs(corpus, config, lengths=False)
+    return [samples for given in inputs for samples in read_samples(given, config)]
+
+
+def read_ids(corpus, **settings):
+    """Each sample's tokens."""
+    batches = read_batches(corpus, **settings)
+    return [own.tokens[a:b].tolist() for own in batches for a, b in pairwise(own.bounds)]
 
 
 def read_table(plan):

@@ -1,5 +1,6 @@
 """Corpora that must be read, and read exactly."""
 
+import io
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from corpora import (
     WRITERS,
     contents,
     random_rows,
+    read_ids,
     read_table,
     stored_samples,
     write_arrow,
@@ -23,6 +25,7 @@ from corpora import (
 from packprep import CorpusError, PlanConfig, make_plan
 from packprep.corpus import jsonl, text
 from packprep.scan_config import ScanConfig
+from packprep.store.arrow_files import map_arrow
 from packprep.store.megatron import map_megatron
 
 ROWS = random_rows(40, 30)
@@ -192,6 +195,29 @@ def test_offsets_past_2_to_the_31():
     make_plan("lengths.npy", "plan", PlanConfig(seq_len=2**20, lengths=True, overlong="split"))
     offsets = read_table("plan")["sample_offsets"].combine_chunks().flatten().to_pylist()
     assert sorted(offsets) == [0, *range(0, 3 * 2**30, 2**20)]
+
+
+def test_an_arrow_column_past_4_gib():
+    class Sparse(io.FileIO):
+        def write(self, data):
+            hole = max(len(data) - 2**12, 0)
+            self.seek(hole, io.SEEK_CUR)
+            return hole + super().write(data[hole:])
+
+    values = np.zeros(2**31 + 5, np.uint16)  # its pages are never touched
+    values[-5:] = 5, 6, 7, 8, 9
+    rows = pa.LargeListArray.from_arrays([0, 2**31 + 2, len(values)], values)
+    batch = pa.record_batch({"input_ids": rows})
+    options = pa.ipc.IpcWriteOptions(allow_64bit=True)
+    with (
+        Sparse("big.arrow", "w") as sparse,
+        pa.ipc.new_file(sparse, batch.schema, options=options) as writer,
+    ):
+        writer.write_batch(batch)
+    file = map_arrow(Path("big.arrow"), ScanConfig())
+    read = file.read(np.array([1, 0]), np.array([0, 2**31 - 1]), np.array([3, 3]))
+    assert read.input_ids.tolist() == [7, 8, 9, 0, 5, 6]
+    assert read_ids("big.arrow", on_error="skip") == [[], [7, 8, 9]]
 
 
 def test_empty_rows_are_counted_and_others_keep_their_ids(caplog):

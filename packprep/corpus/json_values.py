@@ -72,10 +72,11 @@ def is_too_deep(value: str) -> bool:
 def spans_lines(path: Path) -> bool:
     """Whether the file is an array of objects, or objects printed over several lines each."""
     with text.open_text(path) as file:
-        while (start := file.read(4096)).isspace():
-            pass
+        for _ in range(text.MAX_LINE // 4096 + 1):
+            if not (start := file.read(4096)).isspace():
+                break
         start += file.read(4096)
-    return bool(re.match(r'\s*(\[\s*[^\s\d\[-]|\{[ \t]*\n\s*")', start))
+    return bool(re.match(r'\s*(\[\s*([^\s\d\[-]|\Z)|\{[ \t]*\n\s*")', start))
 
 
 def read_values(path: Path) -> Iterator[Record]:
@@ -110,9 +111,12 @@ class _Cursor:
 
     def peek(self) -> str:
         """Go to the next character that is not space. There is none at the end of the file."""
+        passed = 0
         while True:
             space = _SPACE.match(self.window, self.at)
             assert space
+            if (passed := passed + space.end() - self.at) > text.MAX_LINE:
+                raise self.fault(text.over_the_limit())
             self._go_to(space.end())
             if self.at < len(self.window) or not self._read_more():
                 return self.window[self.at : self.at + 1]

@@ -77,7 +77,10 @@ def read_batches(
         names = choose(reader.schema)
         for batch in batches:
             chosen = by_role(batch, names)
-            chosen.validate(full=True)
+            for column in chosen.columns:
+                column.validate()
+                plain = column.type if holds_numbers(column.type) else _as_bytes(column.type)
+                (column if plain == column.type else column.view(plain)).validate(full=True)
             yield chosen
         # Arrow silently reads a stream that is cut between two batches, or the first of two.
         if is_stream and (source.tell() < size or source.read_at(8, size - 8) != _END_OF_STREAM):
@@ -150,6 +153,19 @@ def flatten(batch: pa.RecordBatch) -> RawRows:
         columns = {role: emptied(flat, sizes[role], faults) for role, flat in columns.items()}
         wanted[list(faults)] = 0
     return RawRows(columns, bounds_of(wanted), faults)
+
+
+def _as_bytes(kind: pa.DataType) -> pa.DataType:
+    """The same layout without strings, as text that is not UTF-8 is a fault of its row alone."""
+    if pa.types.is_list(kind):
+        return pa.list_(_as_bytes(kind.value_type))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(_as_bytes(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _as_bytes(field.type)) for field in kind])
+    if pa.types.is_large_string(kind):
+        return pa.large_binary()
+    return pa.binary() if pa.types.is_string(kind) else kind
 
 
 def _may_be_text(schema: pa.Schema, settings: ScanConfig) -> bool:

@@ -155,6 +155,8 @@ class _Search:
         if name.startswith(".") or name in _METADATA or entry.suffix.lower() == ".md":
             return
         if not is_folder and form in (None, "plain") and entry.stem.lower() in _NOTICES:
+            if form and entry.stem.lower() != "readme":
+                _leave_out(entry, "by its name, it is about the corpus. Name it, to read it.")
             return
         if is_folder and tree.is_file(entry / MANIFEST) and tree.is_dir(entry / PACKS):
             return
