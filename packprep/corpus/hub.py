@@ -51,7 +51,7 @@ def hub_files(given: str) -> list[Path] | None:
 
 def _check_exists(name: str) -> None:
     """One short request, where `datasets` would try again and again."""
-    import huggingface_hub
+    from huggingface_hub import HfApi, constants
 
-    if not huggingface_hub.constants.HF_HUB_OFFLINE:
-        huggingface_hub.HfApi().dataset_info(name, timeout=_TIMEOUT)
+    if not constants.HF_HUB_OFFLINE:
+        HfApi().dataset_info(name, timeout=_TIMEOUT)

@@ -18,6 +18,7 @@ _TOO_DEEP = f"it is nested over the limit of {MAX_DEPTH} levels. Flatten or remo
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_OTHERS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _LONGEST_WORD = 16  # an error this near the end of what has been read may only need more
 
 
@@ -60,13 +61,16 @@ def parse_line(line: str) -> dict[str, Any] | str:
 def is_too_deep(value: str) -> bool:
     if value.count("[") + value.count("{") <= MAX_DEPTH:
         return False
-    data, depth = np.frombuffer(_STRING.sub("", value).encode(errors="replace"), np.uint8), 0
+    return any(depths.max() > MAX_DEPTH for depths in _depths(value))
+
+
+def _depths(value: str) -> Iterator[np.ndarray]:
+    """The depth after each bracket, in runs. This is far cheaper than parsing."""
+    data, depth = _STRING.sub("", value).encode(errors="replace").translate(None, _OTHERS), 0
     for start in range(0, len(data), 2**20):
-        depths = depth + np.cumsum(_STEPS[data[start : start + 2**20]], dtype=np.int32)
-        if depths.max() > MAX_DEPTH:
-            return True
+        depths = depth + np.cumsum(_STEPS[np.frombuffer(data[start : start + 2**20], np.uint8)])
+        yield depths
         depth = depths[-1]
-    return False
 
 
 def spans_lines(path: Path) -> bool:
@@ -129,7 +133,7 @@ class _Cursor:
                 raise self.fault(_TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 is_open = error.msg.startswith("Unterminated")
-                if (is_open or error.pos > len(self.window) - _LONGEST_WORD) and self._read_more():
+                if (is_open or error.pos > len(self.window) - _LONGEST_WORD) and self._read_row():
                     continue
                 is_cut = is_open or error.pos >= len(self.window)
                 self._go_to(error.pos)
@@ -168,6 +172,15 @@ class _Cursor:
     def _go_to(self, position: int) -> None:
         self.line += self.window.count("\n", self.at, position)
         self.at = position
+
+    def _read_row(self) -> bool:
+        """False if there is nothing more. A long row is not parsed again until it is closed."""
+        is_long = len(self.window) - self.at >= text.BLOCK and self.window[self.at] in "[{"
+        if not self._read_more():
+            return False
+        while is_long and all(own.min() > 0 for own in _depths(self.window)) and self._read_more():
+            pass
+        return True
 
     def _read_more(self) -> bool:
         """Doubling keeps the work on a long row linear."""
