@@ -1,5 +1,6 @@
 """--on-error skip: a bad row is an empty sample and a message, and no other row changes."""
 
+import json
 import random
 from itertools import pairwise
 from pathlib import Path
@@ -10,6 +11,7 @@ from corpora import (
     ROW_WRITERS,
     read_batches,
     read_ids,
+    read_table,
     write_arrow,
     write_jsonl,
     write_megatron,
@@ -109,6 +111,14 @@ def test_bad_rows_of_text():
         assert "row 0 (counted from 0): " in skipped(path, tokenizer=tiny)[0][1]
 
 
+def test_the_first_fault_is_reported_although_text_is_read_ahead(monkeypatch):
+    monkeypatch.setattr(records, "BATCH_ROWS", 1)
+    Path("a.json").write_text('[{"text": "Hi"},\n{"text": 0.5},\n{"text": "cut')
+    for on_error, message in ("stop", "line 2: 'text' is 0.5"), ("skip", "line 3: .* cut off"):
+        with pytest.raises(CorpusError, match=message):
+            read_ids("a.json", tokenizer=save_tokenizer("tiny"), on_error=on_error)
+
+
 def test_a_fault_of_the_whole_file_still_stops():
     write_jsonl("a.jsonl", [{"text": "Hi"}] * 3)
     write_jsonl("b.jsonl", [{"input_ids": [1], "seq_lengths": [1]}] * 3)
@@ -126,6 +136,17 @@ def test_the_passes_do_not_grow_with_the_bad_rows(monkeypatch):
         writer.write_table(table)
     assert len(skipped("a.arrow", keep_columns="w")) == len(table)
     assert len(passes) < len(FAULTS)
+
+
+@pytest.mark.parametrize("flags", ["", "--index-only"])
+def test_a_plan_lists_the_rows_that_it_skipped(flags, cli):
+    write_arrow("a.arrow", [GOOD, *(GOOD | change for change, _ in FAULTS), GOOD])
+    cli(f"plan a.arrow -o plan --seq-len 8 --keep-column w --on-error skip {flags}")
+    cli("verify plan")
+    listed = map(json.loads, Path("plan/skipped.jsonl").read_text().splitlines())
+    assert [own["sample"] for own in listed] == list(range(1, len(FAULTS) + 1))
+    ids = read_table("plan")["sample_ids"].combine_chunks().flatten()
+    assert sorted(ids.to_pylist()) == [0, len(FAULTS) + 1]
 
 
 def test_the_rows_that_remain_have_random_access():

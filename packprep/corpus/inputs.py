@@ -1,10 +1,10 @@
 """The files of a corpus, and the samples in each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,10 @@ from packprep.store.files import locate
 from packprep.store.megatron import read_megatron
 from packprep.store.samples import IF_LENGTHS, RawRows, Samples, clean_or_skip
 from packprep.store.streams import hash_files, stamp_of, unreadable
+from packprep.workers import run_tasks
+
+if TYPE_CHECKING:
+    from packprep.corpus.encoder import Encoder
 
 READERS: dict[str, Callable[[Any, ScanConfig], Iterator[RawRows | TextRows]]] = {
     "jsonl": jsonl.read_jsonl,
@@ -111,14 +115,10 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
     `skipped` numbers rows within the file. Its messages give the line, and not the file's name.
     """
     first = 0
-    for rows in _batches(given, settings):
-        if isinstance(rows, TextRows):
-            samples = _tokenized(rows, settings)
-        else:
-            samples = clean_or_skip(rows, settings.append_eos)
+    for samples, lines in _converted(given, settings):
         skipped = []
         for row, problem in samples.skipped:
-            place = _place(given.format, first + row, rows.lines[row] if rows.lines else None)
+            place = _place(given.format, first + row, lines[row] if lines else None)
             if settings.on_error != "skip":
                 raise CorpusError(f"{given.name}, {place}: {problem}{OR_SKIP}")
             skipped.append((first + row, f"{place}: {problem}"))
@@ -126,17 +126,40 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
         yield replace(samples, skipped=tuple(skipped)) if skipped else samples
 
 
-def _batches(given: Input, settings: ScanConfig) -> Iterator[RawRows | TextRows]:
+def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Sequence[int]]]:
+    """Two batches of text overlap, so that the tokenizer's threads never wait for Python."""
+    encoder = None
+    if settings.tokenizer and given.format != "megatron":
+        from packprep.corpus.encoder import load_encoder
+
+        encoder = load_encoder(settings)
+
+    def convert(rows: RawRows | TextRows | CorpusError) -> tuple[Samples, Sequence[int]]:
+        if isinstance(rows, CorpusError):
+            raise rows
+        if isinstance(rows, RawRows):
+            return clean_or_skip(rows, settings.append_eos), rows.lines
+        assert encoder
+        return _tokenized(rows, encoder), rows.lines
+
+    return run_tasks(convert, _batches(given, settings), 2 if encoder else 1)
+
+
+def _batches(given: Input, settings: ScanConfig) -> Iterator[RawRows | TextRows | CorpusError]:
+    """A fault of the file takes its turn, so that an earlier bad row is still reported first."""
     try:
-        yield from READERS[given.format](given.origin, settings)
+        for rows in READERS[given.format](given.origin, settings):
+            yield rows
+            if rows.faults and settings.on_error != "skip":
+                return  # the scan stops here, and reading ahead may take long
+    except CorpusError as error:
+        yield error
     except OSError as error:
-        raise unreadable(given.name, error) from None
+        yield unreadable(given.name, error)
 
 
-def _tokenized(batch: TextRows, settings: ScanConfig) -> Samples:
-    from packprep.corpus.encoder import load_encoder
-
-    samples, errors = load_encoder(settings).encode(batch.rows)
+def _tokenized(batch: TextRows, encoder: "Encoder") -> Samples:
+    samples, errors = encoder.encode(batch.rows)
     if not errors and not batch.faults:
         return samples
     lengths = np.zeros(len(batch.rows) + len(batch.faults), np.int64)
