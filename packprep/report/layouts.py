@@ -108,11 +108,13 @@ def make_search(settings: Settings, typed: Settings, gpus: int | None) -> Search
         settings["model"] = read_cost(settings["model"])
     search = _given_layout(settings) if gpus is None else _any_layout(settings, typed, gpus)
     if not search.layouts(1):
-        sizes = "".join(f" --{name} {size}" for name, size in search.pinned.items())
+        needs = [f"--{name} {size}" for name, size in search.pinned.items()]
+        needs += [f"packs of {search.pack:,} with {search.limit:,} tokens a rank"] * bool(
+            search.pack
+        )
         raise ConfigError(
-            f"No layout of {search.gpus} GPUs has{sizes or ' packs of --seq-len and'} at most "
-            f"{search.limit:,} tokens on a rank: DP, CP, PP and TP must multiply to --gpus. Change "
-            "one of them."
+            f"No layout of {search.gpus} GPUs has {' and '.join(needs)}. DP, CP, PP and TP must "
+            "multiply to --gpus: change one of them."
         )
     return search
 
