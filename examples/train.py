@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -141,15 +142,14 @@ def main(argv: list[str] | None = None) -> None:
         dcp.load(saved := state(), checkpoint_id=args.checkpoint)
         weights, moments, _ = saved.values()
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
-    for step in reader:
+    done = reader.state_dict()["step"]
+    for step in islice(reader, None if args.steps is None else max(args.steps - done, 0)):
         loss = backward(step)
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(loss)
         if dist.get_rank() == 0:
             print(f"step {step.index}: loss {loss:.4f}")
-        if step.index + 1 == args.steps:
-            break
     dcp.save(state(), checkpoint_id=args.checkpoint)
 
 

@@ -13,10 +13,13 @@ from packprep.runtime.hf import attention
 ROWS = masked_rows(12, 90)
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1000}
 GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": False}
+LEAKING = "bloom", "mamba", "lfm2"  # the last only faintly, through a short convolution
 OWN = {
     "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
     "bloom": {},
     "mamba": {},
+    "lfm2": {**GATED, "layer_types": ["conv", "full_attention"]},
+    "mixtral": {**GATED, "num_local_experts": 4, "output_router_logits": True},
     "mistral": {**GATED, "sliding_window": 7},
     "gemma3_text": {
         **GATED,
@@ -100,11 +103,11 @@ def test_as_hf_refuses_a_pack_that_is_cut():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "bloom", "mamba"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2", "mixtral", *LEAKING])
 def test_the_leak_check(kind, dtype):
     model = tiny(kind).to(dtype).train()
     state = torch.get_rng_state()
-    assert samples_stay_apart(model) == (kind not in ("bloom", "mamba"))
+    assert samples_stay_apart(model) == (kind not in LEAKING)
     assert model.training
     assert torch.equal(state, torch.get_rng_state())
 
@@ -123,3 +126,11 @@ def test_the_leak_check_catches_the_usual_mistakes_in_any_model():
     assert not samples_stay_apart(
         own, lambda b: own(b.tokens, running[: len(b.tokens)], b.piece_ids)
     )
+
+
+def test_the_documented_call_keeps_the_weight_of_an_auxiliary_loss():
+    make_plan(write_arrow("data.arrow", ROWS), "plan", PlanConfig(seq_len=128, micro_batches=1))
+    model, step = tiny("mixtral"), PackedReader("plan")[0]
+    output = model(**step[0].as_hf() | {"num_items_in_batch": 1 / step.loss_scale})
+    mean = torch.nn.functional.cross_entropy(output.logits[0], step[0].labels)
+    torch.testing.assert_close(output.loss, mean + model.router_aux_loss_coef * output.aux_loss)

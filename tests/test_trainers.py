@@ -96,6 +96,9 @@ def run_example(_, parallel):
     main = runpy.run_path(str(EXAMPLE))["main"]
     line = f"plan model --parallel {parallel} --lr {LR} --eps {EPS}".split()
     main([*line, "--steps", "2"])
+    main([*line, "--steps", "2"])  # has nothing left to do
+    dcp.load(saved := {"reader": {"step": 0}}, checkpoint_id="checkpoint")
+    assert saved["reader"]["step"] == 2
     main(line)
 
 
@@ -107,6 +110,8 @@ def run_example(_, parallel):
         ("Trainer", {"average_tokens_across_devices": False}, "unequal numbers of targets"),
         ("Trainer", {"label_smoothing_factor": 0.1}, "label_smoothing_factor"),
         ("Trainer", {"ignore_data_skip": True}, "would repeat"),
+        ("Trainer", {"optim": "adalomo"}, "step after every micro-batch"),
+        ("Trainer", {"optim": "galore_adamw_layerwise"}, "step after every micro-batch"),
         ("SFTTrainer", {"packing": True}, "already packed"),
         ("SFTTrainer", {"assistant_only_loss": True}, "masks in the plan's corpus"),
         ("Trainer", {"name": "wide"}, "--dp 2 --cp 1, but this process runs alone"),
@@ -138,3 +143,19 @@ def test_a_checkpoint_of_another_plan_is_refused():
     Path("out/checkpoint-2/trainer_state.json").write_text("{}")
     with pytest.raises(PlanError, match="not from a run on a plan"):
         trainer_of("Trainer").train(resume_from_checkpoint=True)
+
+
+def test_a_kept_column_that_the_loss_would_ignore_is_refused():
+    rows = [row | {"weights": [0.5] * len(row["input_ids"])} for row in ROWS]
+    config = PlanConfig(seq_len=128, keep_columns=("weights",))
+    make_plan(write_arrow("data.arrow", rows), "plan", config)
+    with pytest.raises(ConfigError, match="keeps the column weights"):
+        trainer_of("Trainer")
+
+
+def test_replaying_a_plan_in_the_same_order_is_warned_of(caplog):
+    plan(global_batch_size=60)
+    trainer_of("Trainer").train()
+    assert "same order" not in caplog.text
+    trainer_of("Trainer", num_train_epochs=2).train()
+    assert "num_train_epochs=2 runs the plan's 1 step 2 times" in caplog.text

@@ -8,11 +8,12 @@ import torch
 from packprep.runtime.batch import Batch
 from packprep.store.samples import IGNORE
 
-_FIRST, _SECOND = 24, 8  # tokens
+_AROUND, _WATCHED = 24, 8  # tokens
 _IDS = 3, 100  # past the usual special tokens, and within any vocabulary
-# As parts of what a sample's own first token does to its outputs. A leak has about 1. Half
-# precision alone moves outputs when shapes change, so the comparison with a lone sample is coarser.
-_LEAK, _SHIFT = 0.02, 0.25
+# As parts of what a sample's own first token does to its outputs. Open attention has about 1, and
+# a fresh convolution or state-space layer about 0.01. Half precision alone moves outputs when
+# shapes change, so the comparison with a lone sample is coarser.
+_LEAK, _LEAK_IN_NOISE, _SHIFT = 1e-4, 0.02, 0.25
 
 
 def samples_stay_apart(
@@ -21,7 +22,7 @@ def samples_stay_apart(
     *,
     device: torch.device | str | None = None,
 ) -> bool:
-    """Run four tiny batches, and tell whether a packed sample gets the outputs that it gets alone.
+    """Run five tiny batches, and tell whether a packed sample gets the outputs that it gets alone.
 
     `forward` gives a batch's logits, with the slots first or after a dimension of 1. By default
     the model is called with `batch.as_hf()`. The weights, the modes and the random state stay as
@@ -29,26 +30,37 @@ def samples_stay_apart(
     """
     device = device or next(model.parameters()).device
     generator = torch.Generator().manual_seed(0)
-    first, other = torch.randint(*_IDS, (2, _FIRST), generator=generator)
-    second = torch.randint(*_IDS, (_SECOND,), generator=generator)
-    changed = torch.cat([second[:1] - 1, second[1:]])
+    before, after, other = torch.randint(*_IDS, (3, _AROUND), generator=generator)
+    watched = torch.randint(*_IDS, (_WATCHED,), generator=generator)
+    changed = torch.cat([watched[:1] - 1, watched[1:]])
+    types = set()
 
     def outputs(*samples: torch.Tensor) -> torch.Tensor:
-        batch = _pack(samples, device)
+        """Of the sample in the middle, but for its first token."""
+        batch, start = _pack(samples, device), _AROUND * (len(samples) > 1)
         logits = forward(batch) if forward else _hf_logits(model, batch)
-        return logits.reshape(len(batch.tokens), -1)[1 - _SECOND :].float()
+        types.add(logits.dtype)
+        return logits.reshape(len(batch.tokens), -1)[start + 1 : start + _WATCHED].float()
 
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
-            packed = outputs(first, second)
-            runs = outputs(other, second), outputs(second), outputs(first, changed)
+            packed = outputs(before, watched, after)
+            packs = (other, watched, after), (before, watched, other), (before, changed, after)
+            runs = [outputs(*pack) for pack in (*packs, (watched,))]
     finally:
         for module, training in modes.items():
             module.training = training
-    leak, shift, context = (float((run - packed).abs().mean()) for run in runs)
-    return leak <= _LEAK * context and shift <= _SHIFT * context + 1e-6
+    leak, noise, context, shift = (float((run - packed).abs().mean()) for run in runs)
+    # A later sample cannot leak into a causal model, so what it changes is rounding: 8-bit scales
+    # span a pack, and so do the batches of experts, whose rounding may show in only some runs.
+    types |= {parameter.dtype for parameter in model.parameters()}
+    exact = types == {torch.float32} and torch.device(device).type == "cpu"
+    experts = any("expert" in name for name, _ in model.named_parameters())
+    noisy = noise > _LEAK / 10 * context or (experts and not exact)
+    apart = max(leak, noise) <= (_LEAK_IN_NOISE if noisy else _LEAK) * context
+    return apart and shift <= _SHIFT * context + 1e-6
 
 
 def _hf_logits(model: Any, batch: Batch) -> torch.Tensor:

@@ -29,6 +29,9 @@ def argument_conflicts(args: Any) -> Iterator[str]:
     if args.per_device_train_batch_size not in (1, _STOCK_BATCH_SIZE):
         size = args.per_device_train_batch_size
         yield f"per_device_train_batch_size={size}: {sizes}. Leave it out."
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    if optimizer.endswith(("lomo", "_layerwise")):
+        yield f"optim={optimizer!r} would step after every micro-batch. Use another optimizer."
     if args.n_gpu > 1:
         yield "One process has several GPUs, and a pack cannot be spread over them. Use torchrun."
 
@@ -36,6 +39,11 @@ def argument_conflicts(args: Any) -> Iterator[str]:
 def trainer_conflicts(trainer: Any, config: PlanConfig) -> Iterator[str]:
     if config.cp_sizes != (1,) or config.pp > 1 or config.tp > 1:
         yield "The plan has CP, PP or TP, and this adapter runs only DP. Plan with --dp alone."
+    if config.keep_columns:
+        yield (
+            f"The plan keeps the column {config.keep_columns[0]}, which the trainer's loss would "
+            "ignore. Use batch.extras in a loop of your own, or plan without --keep-column."
+        )
     parallel = getattr(trainer.accelerator, "parallelism_config", None)
     if parallel and parallel.non_data_parallel_size > 1:
         yield "parallelism_config has more than DP, and this adapter runs only DP. Leave it out."

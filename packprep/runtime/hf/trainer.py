@@ -1,6 +1,7 @@
 """Train on a plan with transformers' Trainer or TRL's SFTTrainer."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -20,7 +21,9 @@ from packprep.runtime.hf.attention import use_packed_attention
 from packprep.runtime.hf.settings import argument_conflicts, trainer_conflicts
 from packprep.runtime.leaks import samples_stay_apart
 from packprep.runtime.reader import PackedReader
+from packprep.wording import counted
 
+_log = logging.getLogger("packprep")
 _STEP = "packprep_step"
 
 
@@ -68,7 +71,20 @@ class _Planned(Trainer):
         if folder and not isinstance(folder, bool):
             self._check_checkpoint(Path(folder) / "trainer_state.json")
         self._checked = False
+        self._warn_of_replays()
         return super().train(resume_from_checkpoint, *arguments, **keywords)
+
+    def _warn_of_replays(self) -> None:
+        """The Trainer's default is three epochs, also of a plan that holds a whole run."""
+        steps, epochs, name = len(self.reader), self.args.num_train_epochs, "num_train_epochs"
+        if self.args.max_steps > 0:
+            epochs, name = self.args.max_steps / steps, "max_steps"
+        if epochs > 1:
+            _log.warning(
+                f"{name}={getattr(self.args, name):g} runs the plan's {counted(steps, 'step')} "
+                f"{epochs:.3g} times, in the same order. Set num_train_epochs=1 and leave "
+                "max_steps out, and set the run's length in the plan, with --epochs or a total."
+            )
 
     def _check_checkpoint(self, path: Path) -> None:
         """The Trainer skips as many steps as it has done, which is right only on the same plan."""
