@@ -23,6 +23,7 @@ def errors(
     """Of the first of two sources, in each step."""
     sizes = sizes if config.blend_by == "tokens" else np.ones(len(sizes))
     first, both = (np.diff(np.append(0, np.cumsum(s))[bounds]) for s in (sizes * ~groups, sizes))
+    assert config.weights
     return abs(first[both > 0] / both[both > 0] - config.weights[0] / sum(config.weights))
 
 

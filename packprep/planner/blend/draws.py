@@ -105,7 +105,7 @@ class Draws:
         if len(parts) > 1:
             self._ahead = np.concatenate(parts)
         within = np.searchsorted(np.cumsum(self.kept[self._ahead]), min(tokens, held), "right")
-        return self._ahead[: int(min(within, draws)) + 1]
+        return self._ahead[: int(min(int(within), draws)) + 1]
 
     def take(self, number: int) -> np.ndarray:
         """Returns the source of each of these draws."""
