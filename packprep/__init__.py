@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from packprep.config import PlanConfig
     from packprep.planner import make_schedule
     from packprep.planner.schedulers import register_scheduler
+    from packprep.report.inspection import inspect_plan
     from packprep.runtime.batch import Batch, Step
     from packprep.runtime.groups import ParallelGroups
     from packprep.runtime.reader import PackedReader
@@ -33,6 +34,7 @@ __all__ = [
     "PlanError",
     "Schedule",
     "Step",
+    "inspect_plan",
     "make_plan",
     "make_schedule",
     "make_store",
@@ -46,6 +48,7 @@ _HOMES = {
     "PlanConfig": "config",
     "Schedule": "schedule",
     "Step": "runtime.batch",
+    "inspect_plan": "report.inspection",
     "make_plan": "build",
     "make_schedule": "planner",
     "make_store": "build",

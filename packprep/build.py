@@ -29,6 +29,7 @@ from packprep.store.discovery import Paths
 from packprep.store.files import is_remote, locate
 from packprep.store.folder import Claim, commit, working_in
 from packprep.store.manifest import SKIPPED, Counts, Manifest, make_plan_id
+from packprep.store.mapped import MAPPED_FILES
 from packprep.store.token_store import ENTRIES, StoredFile, TokenStore, commit_store, filling
 from packprep.store.writer import Writer, fits_in_memory
 from packprep.wording import counted
@@ -107,7 +108,7 @@ def build_store(
 
 def scan_lengths(given: "Paths | Dataset", config: PlanConfig, workers: int | None) -> Corpus:
     """Measure a corpus, and write nothing."""
-    job = prepare(given, config, config.lengths)
+    job = _prepare_plan(given, config)
     return scan(job.inputs, job.task(None), Workers(worker_count(workers)))
 
 
@@ -122,8 +123,7 @@ def build_plan(
     folder, pool = locate(output), Workers(worker_count(workers), executor)
     find_scheduler(config.scheduler)  # before the scan, which can take long
     with _explained(folder, "plan"):
-        job = prepare(given, config, config.lengths)
-        _check_plan(job)
+        job = _prepare_plan(given, config)
         with working_in(folder, force, costly=job.encoder is not None) as claim:
             task = job.task(claim.work, in_place=True, index_only=config.index_only)
             corpus = scan(job.inputs, task, pool)
@@ -148,8 +148,8 @@ def _explained(folder: Path, what: str) -> Iterator[None]:
         ) from None
 
 
-def _check_plan(job: Job[PlanConfig]) -> None:
-    weights = job.settings.weights
+def _prepare_plan(given: "Paths | Dataset", config: PlanConfig) -> Job[PlanConfig]:
+    job, weights = prepare(given, config, config.lengths), config.weights
     if weights and len(weights) != len(job.names):
         raise ConfigError(
             f"--weights has {counted(len(weights), 'number')} for "
@@ -158,6 +158,7 @@ def _check_plan(job: Job[PlanConfig]) -> None:
         )
     if job.settings.index_only:
         job.require_random_access()
+    return job
 
 
 def _plan_and_write(corpus: Corpus, job: Job[PlanConfig], claim: Claim, pool: Workers) -> Manifest:
@@ -226,6 +227,8 @@ def _plan(
 
 def _seeks_are_cheap(corpus: Corpus, pool: Workers) -> bool:
     """Whether the tokens lie on a disk, and one machine's cache holds them."""
+    if len(corpus.sources) > MAPPED_FILES:
+        return False
     if pool.executor or any(place and is_remote(place) for place in corpus.places):
         return False
     stamps = zip(corpus.stamps, corpus.places, corpus.sources, strict=True)

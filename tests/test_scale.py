@@ -5,12 +5,13 @@ import os
 import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import pytest
 from corpora import contents, masked_rows, random_rows, write_arrow, write_jsonl, write_megatron
 
-from packprep import PlanConfig, PlanError, build, make_plan, make_store
+from packprep import PackedReader, PlanConfig, PlanError, build, make_plan, make_store
 from packprep.store import shuffle, writer
 from packprep.store.files import locate
 
@@ -147,3 +148,22 @@ def test_dask_writes_the_same_bytes_although_workers_are_killed(corpus, cli, mon
         cli(f"{command} plan --cluster {cluster.scheduler_address}")
     assert len(list(Path().glob("killed-*"))) == 3, kinds
     assert contents("plan") == contents("local")
+
+
+def test_a_plan_written_to_s3_replays_as_a_local_one_through_restarts(corpus, s3):
+    def replay(plan, restart=False):
+        for step in PackedReader(plan, dp_rank=1):
+            if restart and step.index == 3:
+                s3.restart()
+            yield [(batch.tokens.tolist(), batch.labels.tolist()) for batch in step]
+
+    make_plan(corpus[:2], "plan", CONFIG)
+    store, plan, index = s3.url("store"), s3.url("plan"), s3.url("index")
+    make_store([s3.put(file) for file in corpus[:2]], store)
+    make_plan(corpus[2], plan, CONFIG)
+    make_plan(store, plan, CONFIG, force=True)
+    assert remote_contents(plan).keys() == contents("plan").keys()
+    assert remote_contents(f"{plan}/packs") == contents("plan/packs")
+    make_plan(store, index, PlanConfig(**vars(CONFIG) | {"index_only": True}))
+    assert list(islice(replay(index), 9)) == list(islice(replay("plan"), 9))
+    assert list(replay(plan, restart=True)) == list(replay("plan"))

@@ -94,7 +94,7 @@ def scan(inputs: list[Input | StoredInput], task: ScanTask | None, workers: Work
         skipped=skipped,
         places=[part.place for part in parts],
         reused=sum(part.reused for part in parts),
-        token_type=task and ("uint16" if narrow else "int32"),
+        token_type=None if task is None else "uint16" if narrow else "int32",
         tokens=tokens,
     )
 

@@ -58,7 +58,7 @@ class SourceTally:
                 tokens=group.planned_tokens,
                 requested_share=weights[i] / sum(weights) if weights else None,
                 planned_share=float(self.shares[i]),
-                passes=group.planned_samples / max(group.samples, 1),
+                passes=group.planned_samples / (group.usable_samples or max(group.samples, 1)),
                 stray=float(self._surplus[i] / self._total),
                 worst_stray=float(self._worst[i]),
             )

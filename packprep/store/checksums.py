@@ -8,7 +8,7 @@ import xxhash
 
 from packprep.ragged import bounds_of, row_maxima
 from packprep.schedule import Schedule
-from packprep.store.mapped import PieceTokens
+from packprep.store.pieces import PieceTokens
 
 
 def layout_checksums(schedule: Schedule, loss_tokens: np.ndarray, plan_id: str) -> np.ndarray:

@@ -37,6 +37,7 @@ def account(
                 tokens_read=int(read.sum()),
                 samples=int(times[held > 0].sum()) * config.epochs,
                 tokens=int(times @ held) * config.epochs,
+                usable_samples=int(np.count_nonzero(held)),
                 empty_samples=int(np.count_nonzero(read == 0)),
                 overlong=int(np.count_nonzero(read > config.longest_piece)),
                 lost_tokens=int(read.sum() - held.sum()),
@@ -49,6 +50,7 @@ def as_group(name: str, sums: Counter[str]) -> Group:
     return Group(
         name=name,
         samples=sums["samples_read"],
+        usable_samples=sums["usable_samples"],
         tokens=sums["tokens_read"],
         planned_samples=sums["samples"],
         planned_tokens=sums["tokens"],

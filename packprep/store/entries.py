@@ -40,7 +40,8 @@ class Entry:
 
 def take_in(batches: Iterable[Samples], place: Path | None) -> tuple[Entry, np.ndarray]:
     """Measure the samples, and store them if there is a place. Also returns their lengths."""
-    lengths, skipped, kept = [np.empty(0, np.int64)], [], []
+    lengths, kept = [np.empty(0, np.int64)], list[str]()
+    skipped: list[tuple[int, str]] = []
     tally: Counter[str] = Counter()
     largest = tokens = 0
     with ExitStack() as stack:

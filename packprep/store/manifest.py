@@ -50,6 +50,7 @@ class Group:
     tokens: int
     planned_samples: int  # each repeat counts
     planned_tokens: int
+    usable_samples: int | None = None  # those that are not empty, skipped or dropped
 
 
 @dataclass(frozen=True, kw_only=True)

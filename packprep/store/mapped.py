@@ -1,8 +1,9 @@
 """Random access to pieces of samples in memory-mapped files."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,46 +12,11 @@ import pyarrow as pa
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of
 from packprep.store.files import read_ranges
-from packprep.store.samples import IGNORE, RawRows, clean
+from packprep.store.pieces import PieceTokens, gather, join_tokens, select_tokens, take
+from packprep.store.samples import IGNORE, TOKENS, RawRows, clean
 
-_MAPPED_FILES = 16384  # Linux allows a process 65,530 mappings
+MAPPED_FILES = 16384  # Linux allows a process 65,530 mappings
 _GAP = 2**16  # bytes that are cheaper to fetch than to leave out
-
-
-@dataclass(frozen=True)
-class PieceTokens:
-    """The token columns of a plan, flat, for some pieces."""
-
-    input_ids: np.ndarray
-    loss_mask: np.ndarray
-    last_labels: np.ndarray
-    # A row for each kept column: its value at each token, and at each piece's last label.
-    extras: np.ndarray | None = None
-    last_extras: np.ndarray | None = None
-
-
-def join_tokens(parts: Sequence[PieceTokens]) -> PieceTokens:
-    if len(parts) == 1:
-        return parts[0]
-    names = [name for name, value in vars(parts[0]).items() if value is not None]
-    joined = {name: np.concatenate([getattr(p, name) for p in parts], axis=-1) for name in names}
-    return PieceTokens(**joined)
-
-
-def select_tokens(tokens: PieceTokens, lengths: np.ndarray, pieces: np.ndarray) -> PieceTokens:
-    """Some of the pieces, which have these lengths, in any order."""
-    ranges = bounds_of(lengths)[pieces], lengths[pieces].astype(np.int64)
-    flat = _take(tokens.input_ids, *ranges), _take(tokens.loss_mask, *ranges)
-    if tokens.extras is None or tokens.last_extras is None:
-        return PieceTokens(*flat, tokens.last_labels[pieces])
-    extras = np.stack([_take(row, *ranges) for row in tokens.extras])
-    return PieceTokens(*flat, tokens.last_labels[pieces], extras, tokens.last_extras[:, pieces])
-
-
-def slice_tokens(tokens: PieceTokens, pieces: slice, slots: slice) -> PieceTokens:
-    cuts = slots, slots, pieces, slots, pieces
-    columns = zip(vars(tokens).values(), cuts, strict=True)
-    return PieceTokens(*(values[..., cut] for values, cut in columns if values is not None))
 
 
 @dataclass(frozen=True)
@@ -58,16 +24,16 @@ class RemoteValues:
     """A flat file in object storage."""
 
     path: Path
-    kind: pa.DataType
+    type: pa.DataType
 
     def gather(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Ranges that lie close together are fetched as one."""
-        order, width = np.argsort(starts, kind="stable"), self.kind.byte_width
+        order, width = np.argsort(starts, kind="stable"), self.type.byte_width
         firsts, ends = starts[order], np.maximum.accumulate((starts + sizes)[order])
         opens = np.append(True, firsts[1:] > ends[:-1] + _GAP // width)
         lows, highs = firsts[opens], ends[np.append(opens[1:], True)]
         data = read_ranges(self.path, (lows * width).tolist(), (highs * width).tolist())
-        fetched = as_values(pa.py_buffer(b"".join(data)), self.kind)
+        fetched = as_values(pa.py_buffer(b"".join(data)), self.type)
         if len(fetched) != (highs - lows).sum():
             raise corpus_changed(self.path)
         run = np.searchsorted(lows, starts, side="right") - 1
@@ -78,6 +44,11 @@ class RemoteValues:
 class MappedColumn:
     values: pa.Array | RemoteValues  # the whole file, seen as the column's type
     starts: np.ndarray  # of each row in `values`
+
+    def read(self, rows: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        if isinstance(self.values, RemoteValues):
+            return self.values.gather(self.starts[rows] + offsets, sizes)
+        return gather(self.values, self.starts[rows] + offsets, sizes)
 
 
 @dataclass(frozen=True)
@@ -99,15 +70,14 @@ class MappedFile:
         Each is read with the token before it and the token after it, and cleaned like a whole row.
         The one after is its last label, and the one before decides whether an EOS follows.
         """
+        if self._is_plain():
+            return self._read_plain(rows, offsets, lengths, token_type)
         before = (offsets > 0).astype(np.int64)
         begins = self._left_padding(rows) + offsets - before
         sizes = np.minimum(before + lengths + 1, self.lengths[rows] - begins)
         if (sizes < 1).any():
             raise RowError(0, "a sample is shorter than planned")
-        raw = {
-            name: gather(column.values, column.starts[rows] + begins, sizes)
-            for name, column in self.columns.items()
-        }
+        raw = {name: column.read(rows, begins, sizes) for name, column in self.columns.items()}
         samples = clean(RawRows(raw, bounds_of(sizes)), self.append_eos)
         starts = samples.bounds[:-1] + before
         ends = starts + lengths
@@ -120,16 +90,37 @@ class MappedFile:
             loss_mask = np.ones(lengths.sum(), bool)
         else:
             has_label &= samples.is_target[following]
-            loss_mask = _take(np.append(samples.is_target[1:], False), starts, lengths)
+            loss_mask = take(np.append(samples.is_target[1:], False), starts, lengths)
         loss_mask[np.cumsum(lengths) - 1] = has_label
         last_labels = np.where(has_label, samples.tokens[following], IGNORE).astype(np.int32)
         ids = samples.tokens.astype(token_type or np.int32, copy=False)
-        columns = _take(ids, starts, lengths), loss_mask, last_labels
+        columns = take(ids, starts, lengths), loss_mask, last_labels
         if not samples.extras:
             return PieceTokens(*columns)
-        extras = np.stack([_take(own, starts, lengths) for own in samples.extras.values()])
+        extras = np.stack([take(own, starts, lengths) for own in samples.extras.values()])
         last = np.stack([own[following] for own in samples.extras.values()])
         return PieceTokens(*columns, extras, np.where(has_label, last, np.float32(0)))
+
+    def _is_plain(self) -> bool:
+        values = self.columns[TOKENS].values
+        is_whole = isinstance(values, pa.Array) and pa.types.is_integer(values.type)
+        return is_whole and len(self.columns) == 1 and self.append_eos is None
+
+    def _read_plain(
+        self, rows: np.ndarray, offsets: np.ndarray, lengths: np.ndarray, token_type: str | None
+    ) -> PieceTokens:
+        """Token ids alone need no cleaning, and so only one copy."""
+        column, left = self.columns[TOKENS], self.lengths[rows] - offsets - lengths
+        if (left < 0).any():
+            raise RowError(0, "a sample is shorter than planned")
+        goes_on, last_labels = left > 0, np.full(len(rows), IGNORE, np.int32)
+        if goes_on.any():
+            ends = (offsets + lengths)[goes_on]
+            last_labels[goes_on] = column.read(rows[goes_on], ends, np.ones_like(ends))
+        ids = column.read(rows, offsets, lengths).astype(token_type or np.int32, copy=False)
+        loss_mask = np.ones(len(ids), bool)
+        loss_mask[np.cumsum(lengths) - 1] = goes_on
+        return PieceTokens(ids, loss_mask, last_labels)
 
     def _left_padding(self, rows: np.ndarray) -> np.ndarray:
         padding = np.zeros(len(rows), np.int64)
@@ -155,13 +146,20 @@ class MappedCorpus:
         self.kept = kept  # the number of kept columns
         self._bounds = bounds_of(np.array(samples))
         self._openers = openers
-        self._open = lru_cache(_MAPPED_FILES)(lambda number: openers[number]())
+        self._open = lru_cache(MAPPED_FILES)(lambda number: openers[number]())
 
     def __reduce__(self) -> tuple[object, ...]:
         return MappedCorpus, (self._openers, np.diff(self._bounds).tolist(), self.kept)
 
     def files_of(self, ids: np.ndarray) -> list[str]:
         return [str(self._open(int(number)).path) for number in np.unique(self._file_numbers(ids))]
+
+    def joined(self) -> "MappedCorpus":
+        """Map every file now, and read each run of like files as one, in a single copy."""
+        opened = map(self._file, np.flatnonzero(np.diff(self._bounds)).tolist())
+        files = [_join(list(like)) for _, like in groupby(opened, _likeness)]
+        samples = [len(file.lengths) for file in files]
+        return MappedCorpus([partial(replace, file) for file in files], samples, self.kept)
 
     def part_for(self, ids: np.ndarray) -> "MappedCorpus":
         """One that reads only these samples' files, and so is small enough to send with a task."""
@@ -185,6 +183,8 @@ class MappedCorpus:
                 empty.astype(token_type or np.int32), np.empty(0, bool), empty, extras, extras
             )
         lengths = lengths.astype(np.int64)
+        if len(self._openers) == 1:
+            return self._read_file(0, ids, offsets, lengths, token_type)
         file = self._file_numbers(ids)
         order = np.argsort(file, kind="stable")
         parts = [
@@ -198,6 +198,12 @@ class MappedCorpus:
     def _file_numbers(self, ids: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._bounds, ids, side="right") - 1
 
+    def _file(self, number: int) -> MappedFile:
+        file = self._open(number)
+        if len(file.lengths) != self._bounds[number + 1] - self._bounds[number]:
+            raise corpus_changed(file.path)
+        return file
+
     def _read_file(
         self,
         number: int,
@@ -206,13 +212,36 @@ class MappedCorpus:
         lengths: np.ndarray,
         token_type: str | None,
     ) -> PieceTokens:
-        file = self._open(number)
-        if len(file.lengths) != self._bounds[number + 1] - self._bounds[number]:
-            raise corpus_changed(file.path)
+        file = self._file(number)
         try:
             return file.read(ids - self._bounds[number], offsets, lengths, token_type)
         except RowError:  # the scan found no fault in this file
             raise corpus_changed(file.path) from None
+
+
+def _likeness(file: MappedFile) -> object:
+    return file.append_eos, {role: column.values.type for role, column in file.columns.items()}
+
+
+def _join(files: list[MappedFile]) -> MappedFile:
+    """Each column becomes one array over the addresses from the first mapping to the last.
+
+    Rows lie only inside the mappings, so nothing between them is ever read.
+    """
+    columns = {}
+    for role in files[0].columns:
+        own = [file.columns[role] for file in files]
+        arrays: list[pa.Array] = [column.values for column in own]
+        kind, buffers = arrays[0].type, [values.buffers()[1] for values in arrays]
+        filled = [buffer for buffer in buffers if buffer.size] or buffers
+        first = min(buffer.address for buffer in filled)
+        size = max(buffer.address + buffer.size for buffer in filled) - first
+        shifts = [(buffer.address - first) * 8 // kind.bit_width for buffer in buffers]
+        starts = np.concatenate([c.starts + shift for c, shift in zip(own, shifts, strict=True)])
+        values = as_values(pa.foreign_buffer(first, size, base=buffers), kind)
+        columns[role] = MappedColumn(values, starts)
+    lengths = np.concatenate([file.lengths for file in files])
+    return replace(files[0], columns=columns, lengths=lengths)
 
 
 def corpus_changed(name: object) -> CorpusError:
@@ -224,17 +253,3 @@ def corpus_changed(name: object) -> CorpusError:
 
 def as_values(file: pa.Buffer, kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, file.size * 8 // kind.bit_width, [None, file], null_count=0)
-
-
-def gather(values: pa.Array | RemoteValues, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """`values[start:start + size]` for each range, back to back, copied by Arrow."""
-    if isinstance(values, RemoteValues):
-        return values.gather(starts, sizes)
-    ranges = pa.LargeListViewArray.from_arrays(starts, sizes, values)
-    return ranges.flatten().to_numpy(zero_copy_only=False)
-
-
-def _take(flat: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    if flat.dtype == bool:  # Arrow would pack them into bits
-        return _take(flat.view(np.uint8), starts, sizes).astype(bool)
-    return gather(pa.array(flat), starts, sizes)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from packprep.ragged import bounds_of, row_maxima
 from packprep.schedule import Schedule
 from packprep.store.checksums import layout_checksums, token_checksums
-from packprep.store.mapped import PieceTokens
+from packprep.store.pieces import PieceTokens
 
 # What a rank needs of every row in a shard, to find its own rows and a step's targets.
 INDEX = ("step", "micro_batch", "rank", "cp_size", "loss_tokens")
@@ -56,14 +56,6 @@ class Rows:
     schedule: Schedule
     loss_tokens: np.ndarray
     token_checksums: np.ndarray
-
-    def stored_tokens(self, start: int, stop: int) -> PieceTokens:
-        rows = self.batch.slice(start, stop - start)
-        columns = [_flat(rows[name]) for name in ("input_ids", "loss_mask", "last_labels")]
-        for prefix in _EXTRA, _LAST_EXTRA:
-            if names := _named(rows.schema, prefix):
-                columns.append(np.stack([_flat(rows[name]) for name in names]))
-        return PieceTokens(*columns)
 
 
 def encode(

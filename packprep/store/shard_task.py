@@ -14,7 +14,8 @@ from packprep.store.checksums import index_checksum
 from packprep.store.durable import creating, read_record, size_of, write_record
 from packprep.store.folder import RECORD
 from packprep.store.manifest import Shard
-from packprep.store.mapped import MappedCorpus, PieceTokens, slice_tokens
+from packprep.store.mapped import MappedCorpus
+from packprep.store.pieces import PieceTokens, slice_tokens
 from packprep.store.rows import INDEX, encode
 from packprep.store.shuffle import Slices
 
@@ -49,8 +50,8 @@ class ShardTask:
                 for start, stop in self.batches:
                     part = select_packs(self.schedule, np.arange(start, stop))
                     pieces = slice(*self.schedule.bounds[[start, stop]])
-                    targets, tokens = self._read(source, part, pieces, slots)
-                    batch = encode(part, targets, tokens, self.schema, self.plan_id)
+                    counts, tokens = self._read(source, part, pieces, slots)
+                    batch = encode(part, counts, tokens, self.schema, self.plan_id)
                     writer.write_batch(batch)
                     parts.append(np.column_stack([batch[column].to_numpy() for column in INDEX]))
             size = file.tell()

@@ -20,7 +20,8 @@ from packprep.ragged import bounds_of, runs
 from packprep.schedule import Schedule
 from packprep.store.durable import creating, make_folder, remove
 from packprep.store.files import is_remote, read_ranges
-from packprep.store.mapped import MappedCorpus, PieceTokens, join_tokens, select_tokens
+from packprep.store.mapped import MappedCorpus
+from packprep.store.pieces import PieceTokens, join_tokens, select_tokens
 from packprep.workers import Workers, run_tasks
 
 CHUNK = 2**25  # tokens

@@ -69,7 +69,8 @@ class Writer:
     def write(self, parts: Iterable[Schedule], tokens: int | None) -> Layout:
         """`tokens` is about how many there are, to show the progress."""
         layout = Layout()
-        tasks: Iterable[ShardTask] = self._tasks(parts, layout)
+        direct = self.corpus.joined() if self.corpus and self.seeks_are_cheap else self.corpus
+        tasks: Iterable[ShardTask] = self._tasks(parts, direct, layout)
         spills = self.claim.work / "shuffle"
         remove(spills)
         try:
@@ -85,13 +86,15 @@ class Writer:
                 remove(spills)
         return layout
 
-    def _tasks(self, parts: Iterable[Schedule], layout: Layout) -> Iterator[ShardTask]:
+    def _tasks(
+        self, parts: Iterable[Schedule], corpus: MappedCorpus | None, layout: Layout
+    ) -> Iterator[ShardTask]:
         stored = None if self.config.index_only else self.token_type
         schema, number = shard_schema(stored, self.config.keep_columns), 0
         for part in parts:
             layout.add(part)
             sizes = _PACK_SIZE + _PIECE_SIZE * np.diff(part.bounds)
-            if self.corpus:
+            if corpus:
                 sizes += row_sums(part.lengths, part.bounds)
             places, firsts = bounds_of(sizes), step_bounds(part)
             for start, stop in (firsts[list(span)] for span in runs(places[firsts], SHARD_SIZE)):
@@ -105,7 +108,7 @@ class Writer:
                     plan_id=self.plan_id,
                     folder=self.claim.new_shards,
                     records=self.claim.work,
-                    source=self.corpus or self._ends_sample(schedule),
+                    source=corpus or self._ends_sample(schedule),
                 )
                 number += 1
             del part, sizes, places  # before the next is planned
