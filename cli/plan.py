@@ -51,12 +51,10 @@ def plan_and_summarize(
     cluster: str | None = None,
 ) -> None:
     from packprep.build import build_plan
-    from packprep.report.baseline import in_order_time
-    from packprep.report.render import summary
+    from packprep.report.summary import summary
     from packprep.store.files import locate
     from packprep.store.plan import Plan
 
     with executor_at(cluster) as executor:
         build_plan(corpus, output, config, workers, force, executor)
-    written = Plan(locate(output))
-    click.echo(summary(written, in_order_time(written.parts(), config)))
+    click.echo(summary(Plan(locate(output))))

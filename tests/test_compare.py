@@ -152,6 +152,7 @@ def test_a_corpus_of_tokens_is_only_read(cli):
         ("--gpus 4 --seq-len 64 --micro-batches 0", 2, "--micro-batches must be"),
         ("--gpus 4 --seq-len 64 --max-sample-len 0", 2, "--max-sample-len must be"),
         ("--gpus 4 --seq-len 64 --micro-batches 2 --global-batch-size 2", 2, "both set"),
+        ("--gpus 4 --seq-len 64 --weights 1,2", 2, "--weights has 2 numbers"),
     ],
 )
 def test_what_cannot_be_compared(flags, status, cause, cli):

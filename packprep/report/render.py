@@ -60,12 +60,6 @@ def as_text(plan: Plan, stats: Stats, advice: Sequence[Advice]) -> str:
     return "\n".join(lines)
 
 
-def summary(plan: Plan, _: float) -> str:
-    from packprep.report.summary import summary
-
-    return summary(plan)
-
-
 def printable(name: object) -> str:
     """A user's text, with escapes for whatever a terminal would obey or UTF-8 cannot hold."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(name))
