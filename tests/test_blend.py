@@ -210,3 +210,10 @@ def test_total_steps_is_exact_when_the_next_sample_would_pass_it(kind):
 def test_a_blend_that_cannot_be_planned_is_refused(second, settings, error, words):
     with pytest.raises(error, match=words):
         blend_of([np.array([9, 9]), np.array(second, int)], seq_len=64, **settings)
+
+
+def test_a_drift_that_cannot_be_met_is_warned_of_once(caplog, monkeypatch):
+    monkeypatch.setattr(stretches, "MOST_PIECES", 100)
+    sources = [lognormal(500, 500, 0), lognormal(50, 900, 1)]
+    blend_of(sources, seq_len=2048, micro_batches=1, max_drift=0.2, total_steps=90)
+    assert caplog.text.count("above --max-drift 0.2:") == 1

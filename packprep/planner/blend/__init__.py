@@ -9,7 +9,7 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.errors import ConfigError
-from packprep.planner import schedule_parts
+from packprep.planner import schedule_parts, warn_of_drift
 from packprep.planner.blend.draws import Draws
 from packprep.planner.blend.mixing import even_out
 from packprep.planner.blend.recipe import Recipe
@@ -44,6 +44,8 @@ class Blend:
             )
         stretches = plan_stretches(draws, self.recipe, config, self._plan)
         for part in run_tasks(_finish, stretches, min(self.workers, _MIXERS)):
+            if not first and config.limits_drift:  # the stretches are alike
+                warn_of_drift(part, config)
             yield replace(part, step=part.step + first)
             first += part.steps
         self._uses = draws.uses()
@@ -57,7 +59,7 @@ class Blend:
         return self._uses
 
     def _plan(self, lengths: np.ndarray, config: PlanConfig) -> Schedule:
-        parts = list(schedule_parts(lengths, config, self.workers, self.executor))
+        parts = list(schedule_parts(lengths, config, self.workers, self.executor, warn=False))
         return parts[0] if len(parts) == 1 else join_schedules(parts)
 
 
