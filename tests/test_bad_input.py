@@ -161,7 +161,7 @@ def test_bad_lengths_as_text(content, message, refused):
         ([2**63 - 1], "over the limit"),
         ([1.5], "float64"),
         ([[1]], "shape (1, 1)"),
-        ([{}], "not a readable .npy"),
+        ([{}], "it holds object"),
     ],
 )
 def test_bad_lengths_as_npy(array, message, refused):

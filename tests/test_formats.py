@@ -224,6 +224,8 @@ def test_csv_dialects(tiny):
         assert read_ids("a.csv", tokenizer=tiny) == encoded(tiny, as_rows(["a, b", "c"]))
     Path("a.csv").write_text('input_ids,attention_mask\n[1  2],"[True, False]"\n"3,4.0",1 1\n5,1\n')
     assert read_ids("a.csv") == [[1], [3, 4], [5]]
+    write_csv("a.csv", rows := [{"text": own} for own in ("a", "", "b")])
+    assert read_ids("a.csv", tokenizer=tiny) == encoded(tiny, rows)
     long = list(range(40_000))  # over the csv module's own limit
     assert read_ids(write_csv("a.csv", [{"input_ids": long}])) == [long]
 

@@ -90,6 +90,7 @@ def _rows(path: Path) -> Iterator[tuple[int, str, list[str] | str]]:
     # Where the header has a space after each separator, such spaces are not part of the text.
     spaced = 0 < first.count(separator) == first.count(f"{separator} ")
     reader = csv.reader(source, delimiter=separator, skipinitialspace=spaced, strict=True)
+    begun = False
     while True:
         try:
             cells: list[str] | str | None = next(reader, None)
@@ -103,7 +104,9 @@ def _rows(path: Path) -> Iterator[tuple[int, str, list[str] | str]]:
         whole = "".join(lines.row)
         if whole == text.LONG_LINE:
             yield lines.start, whole, text.over_the_limit()
-        elif isinstance(cells, str) or any(map(str.strip, cells)):
+        # A lone "" is how a writer keeps an empty text from becoming a blank line.
+        elif isinstance(cells, str) or any(map(str.strip, cells)) or (len(cells) == 1 and begun):
+            begun = True
             is_unclear = spaced and f"{separator}  " in _QUOTED.sub("", whole)
             yield lines.start, whole, _SPACES if is_unclear else cells
         lines.begin_row()

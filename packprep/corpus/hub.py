@@ -17,7 +17,7 @@ _log = logging.getLogger("packprep")
 
 def hub_files(given: str) -> list[Path] | None:
     """The files of `hf:org/name[:config][@split]`, or None if this is more likely a path."""
-    is_marked = given.startswith(PREFIX)
+    is_marked = given.startswith(PREFIX) and "://" not in given
     match = _NAME.fullmatch(given.removeprefix(PREFIX))
     if not match:
         if is_marked:
