@@ -16,10 +16,10 @@ from packprep.ragged import bounds_of, ranges
 from packprep.runtime import routes, slots
 from packprep.runtime.batch import TOKEN_FIELDS
 
-ROWS = masked_rows(70, 90)
+ROWS = [row | {"weight": [t / 4 for t in row["input_ids"]]} for row in masked_rows(70, 90)]
 LAYOUTS = {
     "dp3": {"dp": 3, "global_batch_size": 23},  # the last step has one sample
-    "dp2-cp2-pp2": {"dp": 2, "cp": 2, "pp": 2, "micro_batches": 2},
+    "dp2-cp2-pp2": {"dp": 2, "cp": 2, "pp": 2, "micro_batches": 2, "keep_columns": ["weight"]},
     "pp4-vpp2": {"pp": 4, "vpp": 2, "global_batch_size": 30},
     "pp3-tp2": {"pp": 3, "tp": 2, "sequence_parallel": True, "index_only": True},
     "dp2-tp2": {"dp": 2, "tp": 2, "pad_multiple": 8, "append_eos": 7},
