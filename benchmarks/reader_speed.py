@@ -81,8 +81,9 @@ def compare_speed(folder: Path, tokens: int) -> None:
     export_plan(
         Plan(plan), rows, "trl", corpus=None, pad_id=None, force=False, advance=lambda _: None
     )
+    unmasked = datasets.load_from_disk(rows).remove_columns("labels")  # the peer's best case
     peer = "a datasets row through TRL's collator"
-    found = medians({peer: partial(collate, datasets.load_from_disk(rows)), **works}, 5)
+    found = medians({peer: partial(collate, unmasked), **works}, 5)
     speeds = {name: count / seconds for name, (count, seconds) in found.items()}
     for name, speed in speeds.items():
         ratio = "" if name == peer else f"  {speed / speeds[peer]:5.1f}x (target: at least 20)"

@@ -24,9 +24,9 @@ from packprep.runtime.slots import CpLayout, packs_on, runs_on, with_dummies
 from packprep.runtime.sources import (
     LABEL,
     Dataset,
-    blank_values,
     values_from_plan,
     values_from_samples,
+    values_shape,
 )
 from packprep.schedule import Schedule
 from packprep.store.checksums import scramble
@@ -151,8 +151,8 @@ class Rerouter:
         sizes = stored.schedule.lengths[pieces]
         loaded = attempt(lambda: self._load(stored, pieces))
         error = loaded if isinstance(loaded, Exception) else None
-        config = self._direct.config
-        values = blank_values(config, sizes.sum()) if isinstance(loaded, Exception) else loaded
+        shape = values_shape(self._direct.config, sizes.sum())
+        values = np.zeros(shape, np.int32) if isinstance(loaded, Exception) else loaded
         packs = np.searchsorted(stored.schedule.bounds, pieces, side="right") - 1
         counts = row_sums(values[LABEL] != IGNORE, bounds_of(sizes))
         targets = np.bincount(packs, counts, stored.schedule.packs).astype(np.int64)

@@ -99,11 +99,15 @@ def lay_out(rank: int, schedule: Schedule, layout: CpLayout) -> Slots:
     """`schedule` holds only this rank's packs."""
     runs = runs_on(rank, schedule, layout)
     packs = _packs_of(runs.piece, schedule)
-    sizes = np.column_stack([runs.real, runs.size - runs.real]).ravel()
+    starts = bounds_of(runs.size)
+    padding = np.zeros(starts[-1], bool)
+    padding[ranges(starts[:-1] + runs.real, runs.size - runs.real)] = True
+    positions = np.repeat(runs.first - starts[:-1], runs.size)
+    positions += np.arange(starts[-1], dtype=np.int32)  # `ranges` would fill three such arrays
     return Slots(
-        bounds=bounds_of(runs.size)[np.searchsorted(packs, np.arange(schedule.packs + 1))],
-        position_ids=ranges(runs.first, runs.size),
-        padding_mask=np.repeat(np.tile([False, True], len(packs)), sizes),
+        bounds=starts[np.searchsorted(packs, np.arange(schedule.packs + 1))],
+        position_ids=positions,
+        padding_mask=padding,
         piece_ids=np.repeat(runs.piece - schedule.bounds[packs], runs.size),
     )
 

@@ -23,8 +23,8 @@ class Dataset(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-def blank_values(config: PlanConfig, tokens: int) -> np.ndarray:
-    return np.zeros((EXTRAS + len(config.keep_columns), tokens), np.int32)
+def values_shape(config: PlanConfig, tokens: int) -> tuple[int, int]:
+    return EXTRAS + len(config.keep_columns), tokens
 
 
 def values_from_plan(plan: Plan, step: StoredStep, pieces: np.ndarray) -> np.ndarray:
@@ -32,10 +32,11 @@ def values_from_plan(plan: Plan, step: StoredStep, pieces: np.ndarray) -> np.nda
     schedule, config = step.schedule, plan.manifest.settings
     packs = np.unique(np.searchsorted(schedule.bounds, pieces, side="right") - 1)
     if not len(packs):
-        return blank_values(config, 0)
+        return np.empty(values_shape(config, 0), np.int32)
     read = ranges(schedule.bounds[packs], np.diff(schedule.bounds)[packs])
     stored, starts = plan.read_packs(step, packs), bounds_of(schedule.lengths[read])
-    values, lasts, no_target = blank_values(config, starts[-1]), starts[1:] - 1, ~stored.loss_mask
+    values = np.empty(values_shape(config, starts[-1]), np.int32)
+    lasts, no_target = starts[1:] - 1, ~stored.loss_mask
     values[TOKEN] = stored.input_ids
     _shift(values[TOKEN], lasts, stored.last_labels, values[LABEL])
     np.copyto(values[LABEL], IGNORE, where=no_target)
@@ -59,7 +60,7 @@ def values_from_samples(
 ) -> np.ndarray:
     schedule, config = step.schedule, plan.manifest.settings
     starts = bounds_of(schedule.lengths[pieces])
-    values = blank_values(config, starts[-1])
+    values = np.zeros(values_shape(config, starts[-1]), np.int32)
     values[LABEL] = IGNORE
     cuts = config.overlong in ("split", "truncate")
     loaded: dict[int, Samples] = {}  # the pieces of a split sample may share a step

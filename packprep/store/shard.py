@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -84,8 +86,9 @@ class ShardFile:
             with self.checking(self.batch_bounds[number]):
                 batch = self._reader.get_batch(number)
                 batch.validate(full=True)
-                values = [column.values for column in batch.columns if hasattr(column, "values")]
-                if any(array.null_count for array in batch.columns + values):
+                columns = batch.columns
+                values = [own.values for own in columns if isinstance(own, pa.ListArray)]
+                if any(array.null_count for array in columns + values):
                     raise damaged(self.path, "it has nulls")
                 rows = decode(batch, self._manifest.plan_id)
                 self._check_room(rows)
@@ -118,10 +121,9 @@ class ShardFile:
                 wanted.append((column.values, starts, sizes))
         if self._mirror:
             self._mirror.fetch_values(wanted)
-        parts = [_take(*runs) for runs in wanted]
-        if len(parts) == len(names):
-            return parts
-        return [np.concatenate(parts[first :: len(names)]) for first in range(len(names))]
+        parts = [_slices(*runs) for runs in wanted]
+        columns = [list(chain(*parts[first :: len(names)])) for first in range(len(names))]
+        return [own[0] if len(own) == 1 else np.concatenate(own) for own in columns]
 
     @contextmanager
     def checking(self, first_row: int = 0) -> Iterator[None]:
@@ -203,14 +205,17 @@ def _buffers(arrays: Iterable[pa.Array]) -> list[pa.Buffer | None]:
     return [buffer for array in arrays for buffer in array.buffers()]
 
 
-def _take(values: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Several times faster than `gather` for booleans, and no copy of one run of numbers."""
-    if (starts[1:] == (starts + sizes)[:-1]).all():
-        taken = values.slice(starts[0], sizes.sum())
-    else:
-        taken = pa.LargeListViewArray.from_arrays(starts, sizes, values).flatten()
-    if taken.type != pa.bool_() or not len(taken):
-        return taken.to_numpy(zero_copy_only=False)
-    first, skipped = divmod(taken.offset, 8)
-    bits = np.frombuffer(taken.buffers()[1], np.uint8, offset=first)
-    return np.unpackbits(bits, count=skipped + len(taken), bitorder="little")[skipped:].view(bool)
+def _slices(values: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    """One for each run of adjoining rows. Arrow's own kernels take several times as long."""
+    runs: list[list[int]] = []
+    for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
+        if runs and runs[-1][1] == start:
+            runs[-1][1] = stop
+        else:
+            runs.append([start, stop])
+    if values.type != pa.bool_() or not len(values):
+        flat = values.to_numpy(zero_copy_only=False)
+        return [flat[start:stop] for start, stop in runs]
+    bits = np.frombuffer(values.buffers()[1], np.uint8)
+    unpack = partial(np.unpackbits, bitorder="little")
+    return [unpack(bits[a // 8 :], count=a % 8 + b - a)[a % 8 :].view(bool) for a, b in runs]
