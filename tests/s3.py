@@ -1,6 +1,6 @@
 """A real S3 server on loopback: SeaweedFS, found as `weed` on PATH.
 
-`from s3 import s3` gives the fixture. One server serves all the tests of a process.
+One server serves all the tests of a process.
 """
 
 import atexit

@@ -11,7 +11,7 @@ from fuzz import manifest as manifests
 from fuzz import state as states
 from fuzz.campaign import damage
 
-from packprep import PackedReader, PackprepError, PlanConfig, PlanError, make_plan
+from packprep import CorpusError, PackedReader, PackprepError, PlanConfig, PlanError, make_plan
 from packprep.store.plan import Plan
 from packprep.store.verify import verify_plan
 
@@ -93,6 +93,19 @@ def test_shards_that_changed_places_are_refused(fields):
     MANIFEST.write_bytes(manifests.signed(fields))
     with pytest.raises(PlanError, match="does not hold the steps"):
         replay()
+
+
+@pytest.mark.parametrize("key", ["path", "stored"])
+@pytest.mark.parametrize("place", ["other.arrow", ".", "data.arrow/a/b", "x" * 300])
+def test_an_index_only_plan_takes_no_tokens_from_elsewhere(key, place):
+    config = PlanConfig(seq_len=64, index_only=True)
+    make_plan(write_arrow("data.arrow", masked_rows(9, 60)), "plan", config)
+    write_arrow("other.arrow", masked_rows(9, 60, seed=1))
+    fields = json.loads(MANIFEST.read_text())
+    fields["sources"][0][key] = place
+    MANIFEST.write_bytes(manifests.signed(fields))
+    with pytest.raises(CorpusError, match="corpus"):
+        PackedReader("plan")
 
 
 def test_a_manifest_that_is_no_file_or_is_huge_is_refused_unread(fields):

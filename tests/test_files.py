@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from s3 import s3  # noqa: F401
 
 from packprep import ConfigError
 from packprep.store import files
@@ -17,7 +16,7 @@ DATA = np.random.default_rng(0).bytes(100_000)
 
 
 @pytest.fixture
-def remote(s3):  # noqa: F811
+def remote(s3):
     Path("data").write_bytes(DATA)
     return files.locate(s3.put("data"))
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpora import contents, masked_rows, write_arrow
-from s3 import s3  # noqa: F401
 from test_ways import assert_same
 from torch.utils.data import DataLoader
 
@@ -21,7 +20,7 @@ ROWS = [row | {"weight": [0.5 * t for t in row["input_ids"]]} for row in masked_
 
 
 @pytest.fixture
-def url(s3, monkeypatch):  # noqa: F811
+def url(s3, monkeypatch):
     """Three shards, of a few record batches that end inside steps."""
     monkeypatch.setattr(writer, "SHARD_SIZE", 11_000)
     monkeypatch.setattr(writer, "BATCH_SIZE", 4000)
@@ -34,7 +33,7 @@ def url(s3, monkeypatch):  # noqa: F811
 
 
 @pytest.fixture
-def fetched(s3, monkeypatch):  # noqa: F811
+def fetched(s3, monkeypatch):
     """The size of each reply that carries a file's bytes."""
     from s3fs import S3FileSystem
 
@@ -66,13 +65,13 @@ def test_a_remote_plan_gives_the_same_batches(url):
     assert_same_steps(forked, local)
 
 
-def test_samples_are_compared_with_remote_masks(s3):  # noqa: F811
+def test_samples_are_compared_with_remote_masks(s3):
     make_plan(write_arrow("data.arrow", ROWS), "plan", PlanConfig(seq_len=2048))
     reader = PackedReader(s3.put("plan"), reroute=True, samples=ROWS)
     assert_same_steps(reader, PackedReader("plan"))
 
 
-def test_a_remote_plan_of_format_1(s3):  # noqa: F811
+def test_a_remote_plan_of_format_1(s3):
     stored = Path(__file__).parent / "stored" / "format-1" / "whole"
     assert_same_steps(*(PackedReader(plan, dp_rank=1) for plan in (s3.put(stored), stored)))
 
@@ -87,7 +86,7 @@ def test_the_commands_take_a_url(url, cli):
     assert "written to a disk" in cli(f"export plan -o {url}-out --format trl", 2).stderr
 
 
-def test_a_rank_fetches_only_its_own_tokens(s3, fetched):  # noqa: F811
+def test_a_rank_fetches_only_its_own_tokens(s3, fetched):
     rng = np.random.default_rng(0)
     rows = [{"input_ids": rng.integers(50_000, size=n)} for n in rng.integers(99, 3000, 700)]
     make_plan(write_arrow("data.arrow", rows), "plan", PlanConfig(seq_len=8192, dp=16))
@@ -100,7 +99,7 @@ def test_a_rank_fetches_only_its_own_tokens(s3, fetched):  # noqa: F811
     assert 0 < sum(fetched) < 0.03 * whole
 
 
-def test_a_replay_outlasts_a_restart_of_the_server(url, s3, fetched, monkeypatch):  # noqa: F811
+def test_a_replay_outlasts_a_restart_of_the_server(url, s3, fetched, monkeypatch):
     monkeypatch.setattr(loaders, "RUN_SLOTS", 1)
     remote = iter(PackedReader(url, dp_rank=0, prefetch=1))
     steps = [next(remote)]
@@ -124,7 +123,7 @@ def test_a_server_that_stays_away_is_not_a_damaged_plan(url, monkeypatch):
     assert next(iter(reader)).index == 0
 
 
-def test_a_damaged_remote_plan_is_refused(s3):  # noqa: F811
+def test_a_damaged_remote_plan_is_refused(s3):
     make_plan(write_arrow("data.arrow", ROWS[:5]), "plan", PlanConfig(seq_len=2048))
     (shard,) = Path("plan/packs").iterdir()
     url, data, local = s3.put("plan"), shard.read_bytes(), list(PackedReader("plan"))

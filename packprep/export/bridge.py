@@ -17,7 +17,7 @@ from packprep.export.target import list_column
 from packprep.ragged import bounds_of, ranges, row_maxima, row_sums
 from packprep.schedule import Schedule
 from packprep.store.manifest import Manifest
-from packprep.store.mapped import PieceTokens
+from packprep.store.pieces import PieceTokens
 from packprep.store.samples import IGNORE
 from packprep.wording import counted
 

@@ -17,7 +17,7 @@ from packprep.ragged import bounds_of
 from packprep.schedule import Schedule, select_packs
 from packprep.store.discovery import Paths
 from packprep.store.manifest import Manifest
-from packprep.store.mapped import PieceTokens
+from packprep.store.pieces import PieceTokens
 from packprep.store.plan import Plan
 from packprep.store.samples import IGNORE
 from packprep.store.shard import ShardFile

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from packprep.schedule import Schedule
-from packprep.store.mapped import PieceTokens
+from packprep.store.pieces import PieceTokens
 
 
 class Target(Protocol):

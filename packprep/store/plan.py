@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from packprep.errors import ConfigError
+from packprep.errors import ConfigError, CorpusError
 from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule, join_schedules, select_packs
 from packprep.store.checksums import token_checksums
@@ -15,7 +15,8 @@ from packprep.store.discovery import Paths
 from packprep.store.files import is_remote, list_names, locate
 from packprep.store.indexed import open_corpus
 from packprep.store.manifest import PACKS, damaged, read_manifest, unreachable
-from packprep.store.mapped import MappedCorpus, PieceTokens, corpus_changed
+from packprep.store.mapped import MappedCorpus, corpus_changed
+from packprep.store.pieces import PieceTokens
 from packprep.store.rows import Rows
 from packprep.store.shard import ShardFile
 
@@ -64,7 +65,13 @@ class Plan:
     def find_corpus(self, moved_to: Paths | None) -> None:
         """Needed before the tokens of an index-only plan can be read."""
         if self.manifest.settings.index_only:
-            self._corpus = open_corpus(self.manifest, moved_to)
+            try:
+                self._corpus = open_corpus(self.manifest, moved_to)
+            except OSError as error:
+                raise CorpusError(
+                    f"{self.folder}: this index-only plan's corpus cannot be read: {error}. Check "
+                    "your access to it, or say where it is with corpus= or --corpus."
+                ) from error
         elif moved_to is not None:
             raise ConfigError(
                 f"{self.folder}: only an --index-only plan reads its corpus. Leave the corpus out."

@@ -10,7 +10,7 @@ from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule
 from packprep.store.checksums import coverage
 from packprep.store.manifest import MANIFEST, damaged
-from packprep.store.mapped import PieceTokens
+from packprep.store.pieces import PieceTokens
 from packprep.store.plan import Plan
 from packprep.store.rows import Rows, require
 from packprep.store.samples import IGNORE
