@@ -232,6 +232,10 @@ def test_a_bad_row_is_empty_and_names_its_cause(tiny, row, cause):
     assert bad.startswith("Error: ") and cause in bad
 
 
+def test_a_text_over_the_limit_is_refused(tiny):
+    assert "over the limit of 33,554,432" in one(tiny, {"text": "a" * (2**25 + 1)})
+
+
 def test_damaged_rows_never_crash(tiny):
     rng = random.Random(0)
     junk = [

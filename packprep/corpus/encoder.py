@@ -19,6 +19,8 @@ from packprep.errors import ConfigError, CorpusError, RowError
 from packprep.scan_config import ScanConfig, Targets
 from packprep.store.samples import Samples
 
+MAX_TEXT = 2**25  # characters, each of which takes over 100 bytes while it is tokenized
+
 _LOADING = Lock()
 _EMPTY = Rendered("", None, True, False)
 
@@ -106,6 +108,11 @@ class Encoder:
         else:
             targets = [(sample.prompt, len(sample.text))] if masks and sample.prompt else None
             rendered = Rendered(sample.text, targets, False, True)
+        if len(rendered.text) > MAX_TEXT:
+            raise BadRow(
+                f"it has {len(rendered.text):,} characters, over the limit of {MAX_TEXT:,} for a "
+                "sample of text. Split it."
+            )
         try:
             if not rendered.text.isascii():
                 rendered.text.encode()
