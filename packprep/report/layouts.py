@@ -109,9 +109,8 @@ def make_search(settings: Settings, typed: Settings, gpus: int | None) -> Search
     search = _given_layout(settings) if gpus is None else _any_layout(settings, typed, gpus)
     if not search.layouts(1):
         needs = [f"--{name} {size}" for name, size in search.pinned.items()]
-        needs += [f"packs of {search.pack:,} with {search.limit:,} tokens a rank"] * bool(
-            search.pack
-        )
+        if search.pack:
+            needs.append(f"packs of {search.pack:,} with {search.limit:,} tokens a rank")
         raise ConfigError(
             f"No layout of {search.gpus} GPUs has {' and '.join(needs)}. DP, CP, PP and TP must "
             "multiply to --gpus: change one of them."
