@@ -18,6 +18,7 @@ from packprep import (
     make_store,
 )
 from packprep.build import build_plan, build_store
+from packprep.corpus.inputs import Input
 from packprep.scan_config import ScanConfig
 
 LAYOUT = {"seq_len": 32, "cp": 2, "micro_batches": 2, "overlong": "split"}
@@ -103,7 +104,10 @@ def test_a_changed_or_missing_file_of_a_store_is_refused_and_then_redone():
     whole = contents("store")
     for name, data in whole.items():
         for damage in "flip", "cut", "remove":
-            path, at = Path("store", name), data.index(b"0") if "json" in name else len(data) // 2
+            path, at = (
+                Path("store", name),
+                data.index(b"0") if name.endswith(("json", "record")) else len(data) // 2,
+            )
             flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
             path.write_bytes(flipped if damage == "flip" else data[:-9])
             if damage == "remove":
@@ -112,6 +116,27 @@ def test_a_changed_or_missing_file_of_a_store_is_refused_and_then_redone():
                 make_plan("store", "plan", PlanConfig(**LAYOUT))
             scan(force=True, keep_columns=["weight"])
             assert contents("store") == whole
+
+
+def test_a_file_that_changes_while_it_is_hashed_leaves_no_entry(monkeypatch):
+    def hash_and_change(given, content_hash=Input.content_hash):
+        found = content_hash(given)
+        write_jsonl(given.origin, random_rows(3, 9))
+        return found
+
+    monkeypatch.setattr(Input, "content_hash", hash_and_change)
+    with pytest.raises(CorpusError, match="has changed"):
+        scan()
+    assert not Path("store").exists()
+
+
+def test_a_stopped_scan_into_the_corpus_folder_goes_on():
+    Path("c.jsonl").write_text('{"input_ids": [-1]}')
+    with pytest.raises(CorpusError):
+        scan(".")
+    Path("c.jsonl").write_text('{"input_ids": []}')
+    assert scan(".").reused == 2
+    assert build_plan("store", "plan", PlanConfig(**LAYOUT), 1, False).counts.samples_read == 91
 
 
 def test_a_newer_store_is_refused():

@@ -1,6 +1,7 @@
 """The scan of one input. It runs on a thread, or on a worker of a cluster."""
 
 import json
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,34 +44,33 @@ class ScanTask:
     def __call__(self, given: Input | StoredInput) -> Scanned:
         if isinstance(given, StoredInput):
             return Scanned(*read_entry(given.entry, self.folder is not None), given.entry, True)
+        batches = self._read(given, given.stamp())
         if self.folder is None or (self.in_place and self._has_random_access(given)):
-            return Scanned(*take_in(self._read(given), None))
+            return Scanned(*take_in(batches, None))
         if self.index_only:
-            take_in(self._read(given), None)  # first, as a bad row may have been the cause
+            take_in(batches, None)  # first, as a bad row may have been the cause
             raise no_random_access(given)
-        content = given.content_hash()
-        place = self.folder / self._key(given, content)
-        if content:
-            with suppress(CorpusError):
-                return Scanned(*read_entry(place, check_tokens=True), place, True)
-        return Scanned(*take_in(self._read(given), place), place)
+        place = self.folder / self._key(given)
+        with suppress(CorpusError):
+            return Scanned(*read_entry(place, check_tokens=True), place, True)
+        return Scanned(*take_in(batches, place), place)
 
     def _has_random_access(self, given: Input) -> bool:
         if given.format not in MAPPERS or self.encoder or is_remote(given.origin):
             return False
         return MAPPERS[given.format](given.origin, self.settings) is not None
 
-    def _key(self, given: Input, content: str | None) -> str:
+    def _key(self, given: Input) -> str:
         """Of all that decides the entry. A tokenizer counts by its content, not by its name."""
         settings = self.settings.scan_settings() | {
             "tokenizer": self.encoder,
             "chat_template": None,
         }
+        content = given.content_hash() or uuid.uuid4().hex  # a dataset in memory is always new
         parts = [content, given.format, settings, __version__]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
-    def _read(self, given: Input) -> Iterator[Samples]:
-        stamp = given.stamp()
+    def _read(self, given: Input, stamp: object) -> Iterator[Samples]:
         for samples in read_samples(given, self.settings):
             if self.report:
                 self.report(len(samples.tokens))

@@ -1,7 +1,7 @@
 """One input's samples as flat files, which give random access on a disk and in object storage.
 
 An entry is the files `KEY.lengths`, `KEY.input_ids`, perhaps `KEY.loss_mask` and `KEY.extra0` on,
-and then `KEY.json`, which shows that they are whole. `docs/format.md` specifies them.
+and then `KEY.record`, which shows that they are whole. `docs/format.md` specifies them.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from packprep.store.files import is_remote, map_file, open_file
 from packprep.store.mapped import MappedColumn, MappedFile, RemoteValues, as_values
 from packprep.store.samples import KEPT, TOKENS, Samples
 
-_LENGTHS, _MASK = "lengths", "loss_mask"
+_LENGTHS, _MASK, _RECORD = "lengths", "loss_mask", "record"
 _BLOCK = 2**22  # bytes
 
 
@@ -71,7 +71,7 @@ def take_in(batches: Iterable[Samples], place: Path | None) -> tuple[Entry, np.n
         skipped=skipped,
     )
     if place:
-        write_record(_file(place, "json"), asdict(entry))
+        write_record(_file(place, _RECORD), asdict(entry))
     return entry, joined
 
 
@@ -115,7 +115,7 @@ class _Columns:
 
 def read_entry(place: Path, check_tokens: bool) -> tuple[Entry, np.ndarray]:
     """The entry and its lengths. `check_tokens` reads every byte."""
-    fields = read_record(_file(place, "json"))
+    fields = read_record(_file(place, _RECORD))
     try:
         entry = Entry(**fields or {})
         entry = replace(entry, skipped=[(row, text) for row, text in entry.skipped])
@@ -129,14 +129,14 @@ def read_entry(place: Path, check_tokens: bool) -> tuple[Entry, np.ndarray]:
                 not check_tokens or _hash(_file(place, name)) == entry.hashes[name], place, name
             )
     except (TypeError, KeyError):
-        raise _damaged(place, "json") from None
+        raise _damaged(place, _RECORD) from None
     except FileNotFoundError:
         raise _damaged(place, _LENGTHS) from None
     return entry, lengths
 
 
 def fingerprint_of(place: Path) -> str | None:
-    return (read_record(_file(place, "json")) or {}).get("fingerprint")
+    return (read_record(_file(place, _RECORD)) or {}).get("fingerprint")
 
 
 def open_entry(place: Path, kept: tuple[str, ...]) -> MappedFile:

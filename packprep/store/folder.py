@@ -16,7 +16,7 @@ from packprep.store.locks import LEASE, locked
 from packprep.store.manifest import MANIFEST, PACKS, SHARD_NAME, SKIPPED, Manifest, is_manifest
 
 WORK = ".packprep-work"
-RECORD = ".json"  # ends the name of a file that vouches for finished work
+RECORD = ".record"  # ends the name of a file that vouches for finished work
 
 _log = logging.getLogger("packprep")
 
