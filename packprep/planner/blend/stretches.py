@@ -82,7 +82,7 @@ def chooses_steps(config: PlanConfig) -> bool:
 
 def _drift_within(steps: int, limit: float) -> float:
     """A stretch's own mix is a little off the run's, which was measured to add about this much."""
-    return max(limit - 1.5 / steps / limit, limit / 2)
+    return max(limit - 2.5 / steps / limit, limit / 2)
 
 
 def _packs_alike(config: PlanConfig) -> bool:
