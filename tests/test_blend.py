@@ -107,7 +107,7 @@ def mix_error(steps, of_first, sizes, share):
 
 
 @pytest.mark.parametrize("by", ["tokens", "samples"])
-@pytest.mark.parametrize("kind", [{}, {"sync": "step"}, {"global_batch_size": 64}])
+@pytest.mark.parametrize("kind", [{}, {"sync": "step"}, {"global_batch_size": 512}])
 def test_steps_are_nearer_the_mix_than_a_shuffles_at_little_cost(kind, by):
     sources = [lognormal(20_000, 40, 0), lognormal(300, 700, 1)]
     layout = {"seq_len": 2048, "dp": 4, "crossover": 2048, **kind}
