@@ -101,9 +101,8 @@ def test_packs_get_enough_attention_to_hide_the_cp_exchange():
     lengths, config = long_tailed(100_000, 1200, 131072), PlanConfig(seq_len=131072, dp=2, cp=8)
 
     def efficiency(method):
-        times = balanced._plan(lengths.astype(np.int32), config, method, 1, True).packs.times(
-            config
-        )
+        _, found = balanced._plan(lengths.astype(np.int32), config, method, 1, True)
+        times = found.times[found.packs]
         return (lengths * (1 + lengths / 24576)).sum() / 16 / times.reshape(-1, 2).max(axis=1).sum()
 
     chosen = oracle.score(make_schedule(lengths, config), config)["efficiency"]

@@ -1,7 +1,7 @@
 """The token-budget planner: pack, round to whole steps, and form balanced waves."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,54 +10,52 @@ from packprep.planner.packing import MIXED, STEERED, pack_first_window, pack_pie
 from packprep.planner.packs import Packs, aligned
 from packprep.planner.patterns import MOST_SLOTS, pack_by_patterns
 from packprep.planner.rounding import round_to_steps, trim_to_steps
-from packprep.planner.steps import form_steps
+from packprep.planner.steps import Steps, form_steps
 from packprep.workers import run_tasks
 
 _MANY = 10_000  # pieces: with fewer, rounding to whole patterns loses what they gain
 
 
-@dataclass(frozen=True)
-class Run:
-    """Packs in the order of step, micro-batch and rank."""
-
-    packs: Packs
-    within_limit: bool
-
-
-def plan_balanced(lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool) -> Run:
+def plan_balanced(
+    lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool
+) -> tuple[Packs, bool]:
+    """Packs in running order, and whether their drift is within the limit as far as can be told."""
     config = _as_waves(config)
     gain = _gain_from_steering(lengths, config, workers)
-    if gain < 0.001:
-        return _plan(lengths, config, MIXED, workers, whole)
+    packs, steps = _plan(lengths, config, STEERED if gain >= 0.001 else MIXED, workers, whole)
     # Steered packs are less like the corpus, so the drift limit can take back what they gain.
-    steered = _plan(lengths, config, STEERED, workers, whole)
-    times = steered.packs.times(config)
-    time = _run_time(times, config)
-    if steered.within_limit and time <= (1 + gain) * _run_time(np.sort(times), config):
-        return steered
-    mixed = _plan(lengths, config, MIXED, workers, whole)
-    if mixed.within_limit != steered.within_limit:
-        return mixed if mixed.within_limit else steered
-    # The two may have left out different pieces.
-    share = mixed.packs.lengths.sum(dtype=np.int64) / steered.packs.lengths.sum(dtype=np.int64)
-    return mixed if _run_time(mixed.packs.times(config), config) < time * share else steered
+    if gain >= 0.001 and not (
+        steps.within_limit
+        and _run_time(steps.times[steps.packs], config)
+        <= (1 + gain) * _run_time(np.sort(steps.times), config)
+    ):
+        mixed = _plan(lengths, config, MIXED, workers, whole)
+        packs, steps = min((packs, steps), mixed, key=lambda plan: _demerit(*plan, config))
+    return packs.select(steps.packs, workers), steps.within_limit
 
 
-def _plan(lengths: np.ndarray, config: PlanConfig, method: int, workers: int, whole: bool) -> Run:
-    to_steps = round_to_steps if whole else trim_to_steps
-    packs = to_steps(_pack(lengths, config, method, workers), config)
-    steps = form_steps(packs, config, workers)
-    return Run(packs.select(steps.packs.ravel()), steps.within_limit)
+def _plan(
+    lengths: np.ndarray, config: PlanConfig, method: int, workers: int, whole: bool
+) -> tuple[Packs, Steps]:
+    packs = _pack(lengths, config, method, workers)
+    packs = round_to_steps(packs, config) if whole else trim_to_steps(packs, config, workers)
+    return packs, form_steps(packs, config, workers)
 
 
-def _pack(lengths: np.ndarray, config: PlanConfig, method: int, workers: int) -> list[Packs]:
-    parts, slots = pack_pieces(lengths, config, method, workers), config.max_samples_per_pack or 0
+def _demerit(packs: Packs, steps: Steps, config: PlanConfig) -> tuple[bool, float]:
+    """The time is by the token, since two plans may have left out different pieces."""
+    tokens = int(packs.lengths.sum(dtype=np.int64))
+    return not steps.within_limit, _run_time(steps.times[steps.packs], config) / tokens
+
+
+def _pack(lengths: np.ndarray, config: PlanConfig, method: int, workers: int) -> Packs:
+    packs, slots = pack_pieces(lengths, config, method, workers), config.max_samples_per_pack or 0
     if 2 < slots <= MOST_SLOTS and len(lengths) >= _MANY:  # best fit is optimal for two
-        count, tokens = sum(map(len, parts)), aligned(lengths, config.alignment).sum(dtype=np.int64)
-        if count > 1.002 * max(tokens / config.capacity, len(lengths) / slots):
-            packs = pack_by_patterns(lengths, slots, config)
-            return [packs] if len(packs) < 0.999 * count else parts
-    return parts
+        tokens = aligned(lengths, config.alignment).sum(dtype=np.int64)
+        if len(packs) > 1.002 * max(tokens / config.capacity, len(lengths) / slots):
+            exact = pack_by_patterns(lengths, slots, config)
+            return exact if len(exact) < 0.999 * len(packs) else packs
+    return packs
 
 
 def _as_waves(config: PlanConfig) -> PlanConfig:

@@ -39,10 +39,10 @@ def plan_curriculum(lengths: np.ndarray, config: PlanConfig, whole: bool) -> Pac
         packs = _longest_stretch(lengths, starts, first, end, int(per_pack * wanted), config, seed)
         stop = first + len(packs.pieces)
         per_pack, first = (starts[stop] - starts[first]) / len(packs), stop
-        packs = round_to_steps([packs], config)
+        packs = round_to_steps(packs, config)
         grid = by_time(packs.times(config), config)
         parts.append(packs.select(grid[permutation(len(grid), source)].ravel()))
-    return Packs.join(parts)
+    return Packs.join(parts, len(lengths))
 
 
 def keeps_order(schedule: Schedule, config: PlanConfig) -> bool:

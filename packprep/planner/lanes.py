@@ -29,7 +29,7 @@ def assign_lanes(packs: Packs, config: PlanConfig, workers: int) -> Packs:
         spans = runs(np.arange(len(grid) + 1) * config.packs_per_step, _TASK)
         parts = run_tasks(lambda span: _tune(grid[slice(*span)], loads, config), spans, workers)
         grid = np.concatenate(list(parts))
-    return packs.select(grid.ravel())
+    return packs.select(grid.ravel(), workers)
 
 
 def _even_out(grid: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -1,9 +1,11 @@
 """From pieces to full packs, one cache-sized window at a time."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.planner.jit import kernel
+from packprep.planner.jit import lean_kernel, part, prefetch, random_below
 from packprep.planner.packs import Packs
 from packprep.randomness import Purpose, stream
 from packprep.workers import run_tasks
@@ -16,12 +18,13 @@ MIXED = 1  # any random piece, so that each pack resembles the corpus
 STEERED = 2  # the one of two that brings the pack's attention nearer the mean
 
 _CLOSING_ROOM = 3  # in mean pieces: with less room than this, a pack looks for an exact fit
+_AHEAD = 32  # pieces
 _DRAWS = 16  # per piece added
 _WASTE = 5000  # a fit counts as exact if it wastes under this part of the pack
 
 
-def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: int) -> list[Packs]:
-    """Pack every piece. Each part of the result but the last is a fair sample of the corpus."""
+def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: int) -> Packs:
+    """Pack every piece. The packs of each window stand together, and the last is not full."""
     count = -(-len(lengths) // WINDOW)
     turns = _turns(len(lengths), config)
     seeds = stream(config.seed, Purpose.PACKING).random_raw(count + 1)
@@ -30,18 +33,16 @@ def pack_pieces(lengths: np.ndarray, config: PlanConfig, method: int, workers: i
         drawn = _draw_window(lengths, turns, window, count, seeds[window])
         return pack_window(*drawn, config, method, seeds[window])
 
-    windows = list(run_tasks(work, range(count), workers))
-    if count == 1:
-        return windows
-    # Each window ends in a part-filled pack, and together these fill fewer.
-    rest = Packs.join([packs.select(np.array([len(packs) - 1])) for packs in windows])
-    full = [
-        Packs(
-            packs.bounds[:-1], packs.pieces[: packs.bounds[-2]], packs.lengths[: packs.bounds[-2]]
-        )
-        for packs in windows
-    ]
-    return [*full, pack_window(rest.pieces, rest.lengths, config, method, seeds[-1])]
+    def parts() -> Iterator[Packs]:
+        """Each window ends in a part-filled pack, and together these fill fewer."""
+        ends = []
+        for packs in run_tasks(work, range(count), workers):
+            yield packs.part(0, len(packs) - 1)
+            ends.append(packs.select(np.array([len(packs) - 1])))
+        rest = Packs.join(ends, sum(len(end.pieces) for end in ends))
+        yield pack_window(rest.pieces, rest.lengths, config, method, seeds[-1])
+
+    return work(0) if count == 1 else Packs.join(parts(), len(lengths))
 
 
 def pack_first_window(lengths: np.ndarray, config: PlanConfig, method: int) -> Packs:
@@ -55,105 +56,120 @@ def pack_first_window(lengths: np.ndarray, config: PlanConfig, method: int) -> P
 def _turns(pieces: int, config: PlanConfig) -> np.ndarray:
     count = -(-pieces // WINDOW)
     raw = stream(config.seed, Purpose.WINDOWS).random_raw(-(-pieces // count))
-    return (raw % np.uint64(count)).astype(np.int64)
+    return (raw % np.uint64(count)).astype(np.int32)
 
 
 def pack_window(
     pieces: np.ndarray, lengths: np.ndarray, config: PlanConfig, method: int, seed: np.uint64
 ) -> Packs:
-    sizes = (lengths + (config.alignment - 1)) // config.alignment
+    sizes = lengths if config.alignment == 1 else (lengths - 1) // config.alignment + 1
     capacity = config.capacity // config.alignment
     slots = min(config.max_samples_per_pack or capacity, capacity)
-    longest, total = int(sizes.max()), int(sizes.sum())
-    order, bounds = _fill_packs(sizes, longest, capacity, slots, method, seed)
+    order, bounds = _fill(sizes, capacity, slots, method, seed)
     count = len(bounds) - 1
     # Where packs hold two or three pieces, mixing can use up the short ones too early. Best fit
     # makes packs of one length, which costs drift, so it must be clearly fuller to be chosen.
-    if count > 1.002 * max(total / capacity, len(sizes) / slots) + 1:
-        tight_order, tight_bounds = _fill_packs(sizes, longest, capacity, slots, BEST_FIT, seed)
+    if count > 1.002 * max(int(sizes.sum()) / capacity, len(sizes) / slots) + 1:
+        tight_order, tight_bounds = _fill(sizes, capacity, slots, BEST_FIT, seed)
         if len(tight_bounds) - 1 < 0.999 * count:
             order, bounds = tight_order, tight_bounds
-    return Packs(bounds, pieces[order], lengths[order])
+    return Packs(bounds, pieces.take(order), lengths.take(order))
 
 
-@kernel
-def _random_below(state: np.uint64, limit: int) -> tuple[np.uint64, int]:
-    """Step Knuth's 64-bit linear generator, and scale its upper half to below `limit`."""
-    state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return state, int(np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
-
-
-@kernel
-def _draw_window(
-    lengths: np.ndarray, turns: np.ndarray, window: int, windows: int, state: np.uint64
+def _fill(
+    sizes: np.ndarray, capacity: int, slots: int, method: int, seed: np.uint64
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One window's pieces and their lengths, shuffled. Linear in the window.
+    """The pieces' order, and the packs' bounds in it."""
+    by_size = np.zeros((4, sizes.max() + 1), np.uint32)
+    by_piece, bounds = np.empty((3, len(sizes)), np.uint32), np.empty(len(sizes) + 1, np.int64)
+    count = _fill_packs(sizes, capacity, slots, method, seed, *by_size, *by_piece, bounds)
+    return by_piece[-1], bounds[: count + 1]
+
+
+def _draw_window(
+    lengths: np.ndarray, turns: np.ndarray, window: int, windows: int, seed: np.uint64
+) -> tuple[np.ndarray, np.ndarray]:
+    """One window's pieces and their lengths, shuffled.
 
     Each run of `windows` neighbours gives one piece to each window, turned by a random amount. So
     the windows are disjoint, fair samples of the whole corpus, and need no global permutation.
     """
-    pieces = np.empty(len(turns), np.int64)
-    drawn = np.empty(len(turns), np.int32)
-    count = 0
-    for run in range(len(turns)):
-        place = window + turns[run]
-        piece = run * windows + (place if place < windows else place - windows)
-        if piece < len(lengths):
-            pieces[count], drawn[count] = piece, lengths[piece]
-            count += 1
-    for i in range(1, count):
-        state, j = _random_below(state, i + 1)
-        pieces[i], pieces[j] = pieces[j], pieces[i]
-        drawn[i], drawn[j] = drawn[j], drawn[i]
+    pieces, drawn = np.empty(len(turns), np.uint32), np.empty(len(turns), np.int32)
+    count = _draw(lengths, turns, window, windows, seed, pieces, drawn)
     return pieces[:count], drawn[:count]
 
 
-@kernel
+@lean_kernel
+def _draw(
+    lengths: np.ndarray,
+    turns: np.ndarray,
+    window: int,
+    windows: int,
+    state: np.uint64,
+    pieces: np.ndarray,
+    drawn: np.ndarray,
+) -> int:
+    """Fill `pieces` and `drawn`, and return their number. Linear in the window."""
+    count = 0
+    for run in range(len(turns)):
+        place = window + turns[run]
+        pieces[run] = run * windows + (place if place < windows else place - windows)
+        count += pieces[run] < len(lengths)
+    for i in range(count):
+        if i + _AHEAD < count:
+            prefetch(lengths, np.int64(pieces[i + _AHEAD]))
+        state, j = random_below(state, i + 1)
+        piece, drawn[i] = pieces[i], drawn[j]
+        pieces[i], pieces[j], drawn[j] = pieces[j], piece, lengths[piece]
+    return count
+
+
+@part
 def _longest_fit(below: np.ndarray, room: int) -> int:
     """The largest size left that is at most `room`, or 0. `below` is a union-find over sizes."""
-    size = min(room, len(below) - 1)
+    size = np.uint32(room if room < len(below) else len(below) - 1)
     while below[size] != size:
         below[size] = below[below[size]]
         size = below[size]
-    return size
+    return np.int64(size)  # type: ignore[return-value]
 
 
-@kernel
+@lean_kernel
 def _fill_packs(
-    sizes: np.ndarray, longest: int, capacity: int, slots: int, method: int, state: np.uint64
-) -> tuple[np.ndarray, np.ndarray]:
+    sizes: np.ndarray,
+    capacity: int,
+    slots: int,
+    method: int,
+    state: np.uint64,
+    left: np.ndarray,
+    stale: np.ndarray,
+    first: np.ndarray,
+    below: np.ndarray,
+    following: np.ndarray,
+    pool: np.ndarray,
+    order: np.ndarray,
+    bounds: np.ndarray,
+) -> int:
     """Open a pack with the longest piece left, add random ones, and close it with an exact fit.
 
-    Returns the pieces' order and the packs' bounds in it. A pack never passes `capacity` or
-    `slots` pieces. Linear in the pieces plus `longest`.
+    Sets the pieces' `order` and the packs' `bounds` in it, and returns the number of packs. A pack
+    never passes `capacity` or `slots` pieces. Linear in the pieces plus the longest size.
 
     The kernel chooses sizes, and takes any piece of that size from a linked list. `pool` serves
     the random draws: it has `left[s] + stale[s]` entries of size s, and sheds stale ones as it
     meets them.
     """
-    total = len(sizes)
-    left = np.empty(longest + 1, np.int32)
-    stale = np.empty(longest + 1, np.int32)
-    first = np.empty(longest + 1, np.int32)
-    below = np.empty(longest + 1, np.int32)
-    following = np.empty(total, np.int32)
-    pool = np.empty(total, np.int32)
-    order = np.empty(total, np.int64)
-    bounds = np.empty(total + 1, np.int64)
-    for size in range(longest + 1):
-        left[size] = stale[size] = first[size] = below[size] = 0
-    tokens, squares = 0, 0.0
+    total, tokens, squares = len(sizes), 0, 0.0
     for i in range(total):
         size = pool[i] = sizes[i]
         following[i], first[size] = first[size], i
         left[size] += 1
         tokens += size
         squares += float(size) * size
-    for size in range(1, longest + 1):
+    for size in range(1, len(below)):
         below[size] = size if left[size] else below[size - 1]
 
-    pooled, done, packs = total, 0, 0
-    bounds[0] = 0
+    pooled, done, packs, bounds[0] = total, 0, 0, 0
     while done < total:
         room, free, own_squares = capacity, slots, 0.0
         mean, rate = tokens // (total - done) + 1, squares / tokens
@@ -186,14 +202,14 @@ def _fill_packs(
                 waste = room - size - _longest_fit(below, room - size)
             heavy, weighed = own_squares > rate * (capacity - room), 0
             for _ in range(_DRAWS):
-                state, at = _random_below(state, pooled)
+                state, at = random_below(state, pooled)
                 while stale[pool[at]]:
                     stale[pool[at]] -= 1
                     pooled -= 1
                     pool[at] = pool[pooled]
                     if entry == pooled:
                         entry = at
-                    state, at = _random_below(state, pooled)
+                    state, at = random_below(state, pooled)
                 drawn = pool[at]
                 if closing and drawn <= room:
                     partner = _longest_fit(below, room - drawn)
@@ -213,4 +229,4 @@ def _fill_packs(
         squares -= own_squares
         packs += 1
         bounds[packs] = done
-    return order, bounds[: packs + 1]
+    return packs

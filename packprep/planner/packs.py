@@ -1,16 +1,20 @@
 """Packs that have no place in the run yet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.cost import attention, pack_times
-from packprep.planner.jit import kernel
-from packprep.ragged import bounds_of, row_sums
+from packprep.planner.jit import lean_kernel, prefetch
+from packprep.ragged import bounds_of, row_sums, runs
 from packprep.schedule import Schedule
+from packprep.workers import run_tasks
+
+_SLICE = 2**16  # pieces, whose temporary arrays stay in cache
+_TASK = 2**19  # pieces
+_AHEAD = 12  # packs
 
 
 @dataclass(frozen=True)
@@ -24,19 +28,35 @@ class Packs:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(
-            bounds_of(np.concatenate([np.diff(part.bounds) for part in parts])),
-            np.concatenate([part.pieces for part in parts]),
-            np.concatenate([part.lengths for part in parts]),
-        )
+    @staticmethod
+    def join(parts: Iterable["Packs"], most: int) -> "Packs":
+        """Of at most so many pieces. Each part is copied as it comes, and can then be freed."""
+        pieces, lengths = np.empty(most, np.uint32), np.empty(most, np.int32)
+        bounds, held = [np.zeros(1, np.int64)], 0
+        for part in parts:
+            own = slice(held, held + len(part.pieces))
+            pieces[own], lengths[own] = part.pieces, part.lengths
+            bounds.append(part.bounds[1:] + held)
+            held = own.stop
+        return Packs(np.concatenate(bounds), pieces[:held], lengths[:held])
 
-    def select(self, packs: np.ndarray) -> "Packs":
-        bounds = bounds_of(self.bounds[packs + 1] - self.bounds[packs])
-        chosen = Packs(bounds, np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32))
+    def part(self, start: int, stop: int) -> "Packs":
+        """A view."""
+        own = slice(self.bounds[start], self.bounds[stop])
+        return Packs(self.bounds[start : stop + 1] - own.start, self.pieces[own], self.lengths[own])
+
+    def select(self, packs: np.ndarray, workers: int = 1) -> "Packs":
+        """The pieces come as int64, which a schedule has."""
         starts = self.bounds[packs]
-        _copy_packs(starts, self.pieces, self.lengths, bounds, chosen.pieces, chosen.lengths)
+        bounds = bounds_of(self.bounds[1:][packs] - starts)
+        chosen = Packs(bounds, np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32))
+        pieces, spans = self.pieces.astype(np.uint32, copy=False), list(runs(bounds, _TASK))
+
+        def copy(span: tuple[int, int]) -> None:
+            own = starts[span[0] : span[1]], bounds[span[0] : span[1] + 1]
+            _copy_packs(pieces, self.lengths, *own, chosen.pieces, chosen.lengths)
+
+        list(run_tasks(copy, spans, workers if len(spans) > 1 else 1))
         return chosen
 
     def schedule(self, config: PlanConfig) -> Schedule:
@@ -50,7 +70,7 @@ class Packs:
             rank=np.tile(ranks, len(self) // config.dp),
             cp_size=np.full(len(self), config.cp, np.int32),
             bounds=self.bounds,
-            sample_ids=self.pieces,
+            sample_ids=self.pieces.astype(np.int64, copy=False),
             sample_offsets=np.zeros(len(self.pieces), np.int64),
             lengths=self.lengths,
             padded_lengths=self.padded_lengths(config),
@@ -71,29 +91,36 @@ class Packs:
         return row_sums(padded, self.bounds), row_sums(squares, self.bounds)
 
     def times(self, config: PlanConfig) -> np.ndarray:
-        return pack_times(*self.loads(config), config.cp, config)
+        parts = (self.part(*span) for span in runs(self.bounds, _SLICE))
+        return np.concatenate([pack_times(*own.loads(config), config.cp, config) for own in parts])
 
 
 def aligned(lengths: np.ndarray, alignment: int) -> np.ndarray:
     padded = lengths + (alignment - 1)
-    if alignment > 1:
+    if alignment & (alignment - 1):
         padded //= alignment
         padded *= alignment
+    elif alignment > 1:
+        padded &= -alignment
     return padded
 
 
-@kernel
+@lean_kernel
 def _copy_packs(
-    starts: np.ndarray,
     pieces: np.ndarray,
     lengths: np.ndarray,
+    starts: np.ndarray,
     new_bounds: np.ndarray,
     new_pieces: np.ndarray,
     new_lengths: np.ndarray,
 ) -> None:
     """Copy the pack that begins at each of `starts` to its new bounds. Linear."""
     for pack in range(len(starts)):
+        if pack + _AHEAD < len(starts):
+            prefetch(pieces, starts[pack + _AHEAD])
+            prefetch(lengths, starts[pack + _AHEAD])
         shift = starts[pack] - new_bounds[pack]
         for i in range(new_bounds[pack], new_bounds[pack + 1]):
-            new_pieces[i] = pieces[i + shift]
-            new_lengths[i] = lengths[i + shift]
+            # An unsigned index is not checked for counting from the end.
+            old, new = np.uint64(i + shift), np.uint64(i)
+            new_pieces[new], new_lengths[new] = pieces[old], lengths[old]

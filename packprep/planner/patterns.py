@@ -39,7 +39,7 @@ def pack_by_patterns(lengths: np.ndarray, slots: int, config: PlanConfig) -> Pac
     parts = [Packs(bounds, whole, lengths[whole])]
     if len(rest):
         parts.append(pack_window(rest, lengths[rest], config, BEST_FIT, np.uint64(0)))
-    return Packs.join(parts)
+    return Packs.join(parts, len(lengths))
 
 
 @kernel

@@ -4,37 +4,42 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.cost import piece_costs
-from packprep.planner.jit import kernel
+from packprep.planner import packing
+from packprep.planner.jit import lean_kernel
 from packprep.planner.packs import Packs, aligned
-from packprep.ragged import bounds_of, ranges, row_sums
+from packprep.ragged import bounds_of, ranges, row_of, row_sums
 from packprep.randomness import Purpose, permutation, stream
 
 _DONORS = 16  # for each pack to fill
 
 
-def round_to_steps(parts: list[Packs], config: PlanConfig) -> Packs:
-    """Join the parts. A pack stays empty only if there are fewer pieces than packs."""
-    missing = -sum(map(len, parts)) % config.packs_per_step
+def round_to_steps(packs: Packs, config: PlanConfig) -> Packs:
+    """This takes over the arrays. A pack stays empty only if there are fewer pieces than packs."""
+    missing = -len(packs) % config.packs_per_step
     wanted = _DONORS * (missing + 1)
-    # Only the last parts are rearranged: as few as have the donors.
-    start, donors = len(parts), 0
+    # Only the last windows are rearranged: as few as have the donors.
+    start, donors = len(packs), 0
     while start and donors < wanted:
-        start -= 1
-        donors += int(np.count_nonzero(np.diff(parts[start].bounds) > 1))
-    return Packs.join([*parts[:start], _spread(Packs.join(parts[start:]), missing, wanted, config)])
+        stop, start = start, row_of(packs.bounds, max(packs.bounds[start] - packing.WINDOW, 0))
+        donors += int(np.count_nonzero(np.diff(packs.bounds[start : stop + 1]) > 1))
+    first, tail = (
+        packs.bounds[start],
+        _spread(packs.part(start, len(packs)), missing, wanted, config),
+    )
+    packs.pieces[first:], packs.lengths[first:] = tail.pieces, tail.lengths
+    return Packs(np.append(packs.bounds[:start], tail.bounds + first), packs.pieces, packs.lengths)
 
 
-def trim_to_steps(parts: list[Packs], config: PlanConfig) -> Packs:
+def trim_to_steps(packs: Packs, config: PlanConfig, workers: int) -> Packs:
     """Instead, leave out the last pack, which is not full, and a fair sample of the others."""
-    packs = Packs.join(parts)
     if len(packs) <= config.packs_per_step:
-        return round_to_steps([packs], config)
+        return round_to_steps(packs, config)
     count = len(packs) - 1
     spare = count % config.packs_per_step
     # One from each stretch of the packs, which are in order of their longest pieces.
     strata = np.arange(spare + 1) * count // max(spare, 1)
     draws = stream(config.seed, Purpose.DONORS).random_raw(spare).view(np.int64)
-    return packs.select(np.delete(np.arange(count), strata[:-1] + draws % np.diff(strata)))
+    return packs.select(np.delete(np.arange(count), strata[:-1] + draws % np.diff(strata)), workers)
 
 
 def _spread(packs: Packs, missing: int, wanted: int, config: PlanConfig) -> Packs:
@@ -69,7 +74,7 @@ def _spread(packs: Packs, missing: int, wanted: int, config: PlanConfig) -> Pack
     return Packs(bounds, packs.pieces[order], packs.lengths[order])
 
 
-@kernel
+@lean_kernel
 def _donate(
     spare: np.ndarray,
     sizes: np.ndarray,

@@ -3,24 +3,20 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from operator import call
 
 import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.drift import BUCKETS, Mix
+from packprep.planner.jit import lean_kernel
 from packprep.planner.packs import Packs
-from packprep.planner.waves import (
-    Arrangement,
-    Block,
-    Limit,
-    Round,
-    arrange,
-    by_time,
-)
+from packprep.planner.waves import Arrangement, Block, Limit, Round, arrange, by_time
 from packprep.randomness import Purpose, permutation, stream
 from packprep.workers import run_tasks
 
 BLOCK = 2**16  # packs: their surpluses stay in cache, and each has neighbours of nearly its time
+_TILE = 8  # neighbouring packs that go to one block, which is quicker to read
 
 _MARGIN = 0.95  # the plain shuffle's error is an estimate, here and for whoever checks the plan
 _WORST = 1.5  # the worst step's limit, as a multiple of the mean's, each against a plain shuffle
@@ -37,28 +33,38 @@ _ROUND_PRICE = 5e-6  # the share of the run's time that is worth a round of swap
 
 @dataclass(frozen=True)
 class Steps:
-    packs: np.ndarray  # steps by micro-batches by DP ranks
+    packs: np.ndarray  # in running order
+    times: np.ndarray  # by the packs' numbers
     within_limit: bool  # as far as the planner can tell
 
 
 def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
     steps = len(packs) // config.packs_per_step
     if math.isinf(config.max_drift) or steps == 1:
-        grid = by_time(packs.times(config), config)
-        return Steps(_shuffle(grid, np.arange(steps), config), True)
+        times = packs.times(config)
+        grid, lean, holds = by_time(times, config), np.arange(steps), True
+    else:
+        measures = partial(packs.times, config), partial(_mix_and_limit, packs, config)
+        times, (mix, limit) = run_tasks(call, measures, workers)
+        grid, lean, holds = _arrange_blocks(packs, times, mix, limit, config, workers)
+    return Steps(_shuffle(grid, lean, config).ravel(), times, holds)
 
-    pieces_by_length = np.bincount(packs.lengths)
-    mix = Mix.of(pieces_by_length)
+
+def _arrange_blocks(
+    packs: Packs, times: np.ndarray, mix: Mix, asked: Limit, config: PlanConfig, workers: int
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The packs by steps and waves, each step's lean, and whether the limit holds."""
+    steps = len(packs) // config.packs_per_step
     count = max(1, min(len(packs) // max(BLOCK, 256 * config.dp), steps // 32))
     seeds = stream(config.seed, Purpose.WAVES).random_raw(count).tolist()
 
     def block(number: int) -> Block:
-        """About every `count`-th pack, which is a fair sample of them."""
-        chosen = np.arange(0, len(packs), steps)[:, None] + np.arange(number, steps, count)
-        return Block.of(packs, chosen.ravel(), mix, config)
+        """About every `count`-th tile of packs, which is a fair sample of them."""
+        own = (np.arange(number * _TILE, steps, count * _TILE)[:, None] + np.arange(_TILE)).ravel()
+        chosen = np.arange(0, len(packs), steps)[:, None] + own[own < steps]
+        return Block.of(packs, times, chosen.ravel(), mix, config)
 
-    asked = limit = _limit(pieces_by_length, steps, config)
-    sample = block(0)
+    limit, sample = asked, block(0)
     trials = _search(sample, limit, config, seeds[0], workers)
     while not any(trial.holds for trial in trials):
         # Out of reach: settle for a little more than the least drift found.
@@ -86,7 +92,21 @@ def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
     # Surpluses are rounded, which can hide all the drift there is among pieces of a few tokens.
     hidden = BUCKETS / 2 * config.packs_per_step / sample.scale
     holds = limit == asked and all(part.holds for part in parts) and 3 * hidden < limit.mean
-    return Steps(_shuffle(grid, lean, config), holds)
+    return grid, lean, holds
+
+
+def _mix_and_limit(packs: Packs, config: PlanConfig) -> tuple[Mix, Limit]:
+    pieces_by_length = np.zeros(packs.lengths.max() + 1, np.int64)
+    _count(packs.lengths, pieces_by_length)
+    steps = len(packs) // config.packs_per_step
+    return Mix.of(pieces_by_length), _limit(pieces_by_length, steps, config)
+
+
+@lean_kernel
+def _count(lengths: np.ndarray, counts: np.ndarray) -> None:
+    """Like `np.bincount`, which would first copy the lengths to a wider type."""
+    for length in lengths:
+        counts[length] += 1
 
 
 def _limit(pieces_by_length: np.ndarray, steps: int, config: PlanConfig) -> Limit:
@@ -146,8 +166,22 @@ def _shuffle(grid: np.ndarray, lean: np.ndarray, config: PlanConfig) -> np.ndarr
     # Steps that lean alike go to different parts of the run.
     alike = np.argsort(lean, kind="stable")
     alike = alike[np.argsort(place // _PARTS * steps + permutation(steps, source))]
-    grid = grid[alike[np.argsort(place % _PARTS * steps + permutation(steps, source))]]
-    grid[:, 1::2] = grid[:, 1::2, ::-1]
+    order = alike[np.argsort(place % _PARTS * steps + permutation(steps, source))]
     turns = (source.random_raw(steps) % np.uint64(config.dp)).astype(np.int64)
-    ranks = (np.arange(config.dp) + turns[:, None, None]) % config.dp
-    return np.take_along_axis(grid, ranks, axis=2)
+    shuffled = np.empty_like(grid)
+    _turn(grid, order, turns, shuffled)
+    return shuffled
+
+
+@lean_kernel
+def _turn(grid: np.ndarray, order: np.ndarray, turns: np.ndarray, turned: np.ndarray) -> None:
+    """Copy the steps in this order, with every other wave reversed and the ranks rotated."""
+    steps, waves, dp = grid.shape
+    for step in range(steps):
+        for wave in range(waves):
+            for rank in range(dp):
+                place = rank + turns[step]
+                place -= dp if place >= dp else 0
+                turned[step, wave, rank] = grid[
+                    order[step], wave, dp - 1 - place if wave % 2 else place
+                ]

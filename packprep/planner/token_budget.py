@@ -12,12 +12,13 @@ import numpy as np
 from packprep.config import PlanConfig
 from packprep.cost import piece_costs
 from packprep.drift import measure_drift
-from packprep.planner.balanced import Run, plan_balanced
+from packprep.planner.balanced import plan_balanced
 from packprep.planner.chunks import Chunk
 from packprep.planner.curriculum import keeps_order, plan_curriculum
 from packprep.planner.fixed import balanced, with_groups_of
 from packprep.planner.lanes import assign_lanes
 from packprep.planner.oversize import base_sizes, gather_stand_ins, with_stand_ins
+from packprep.planner.packs import Packs
 from packprep.planner.pieces import Pieces
 from packprep.planner.placement import Batches, placement_of
 from packprep.planner.schedulers import schedule_steps
@@ -61,8 +62,8 @@ def _plan_chunk(workers: int, chunk: Chunk) -> tuple[Schedule, bool, Pieces]:
         size, fill = _best_base(lengths, config, workers)
         schedule, within_limit = _in_groups_of(size, fill, lengths, config, workers, chunk.last)
     else:
-        run = _run(lengths, config, workers, chunk.last)
-        schedule, within_limit = run.packs.schedule(config), run.within_limit
+        packs, within_limit = _run(lengths, config, workers, chunk.last)
+        schedule = packs.schedule(config)
     left = np.full(0 if chunk.last else len(lengths), True)
     if not chunk.last:
         left[schedule.sample_ids] = False
@@ -70,13 +71,13 @@ def _plan_chunk(workers: int, chunk: Chunk) -> tuple[Schedule, bool, Pieces]:
     return pieces.with_origins(schedule), within_limit, pieces.take(np.flatnonzero(left))
 
 
-def _run(lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool) -> Run:
+def _run(lengths: np.ndarray, config: PlanConfig, workers: int, whole: bool) -> tuple[Packs, bool]:
     """Unless `whole`, the pieces that would not fill whole steps may be left out."""
     if config.no_shuffle:
-        run = Run(plan_curriculum(lengths, config, whole), True)
+        packs, within_limit = plan_curriculum(lengths, config, whole), True
     else:
-        run = plan_balanced(lengths, config, workers, whole)
-    return Run(assign_lanes(run.packs, config, workers), run.within_limit)
+        packs, within_limit = plan_balanced(lengths, config, workers, whole)
+    return assign_lanes(packs, config, workers), within_limit
 
 
 def _improve(
@@ -100,11 +101,12 @@ def _in_groups_of(
     oversize = len(pieces) > len(lengths)
     if oversize and config.no_shuffle:  # stand-ins can straddle two stretches
         roomy = replace(roomy, window=max(config.window_steps // 2, 1))
-    run = _run(np.minimum(lengths[pieces], roomy.capacity), roomy, workers, whole or oversize)
-    packs = replace(run.packs, pieces=pieces[run.packs.pieces])
+    fitting = np.minimum(lengths[pieces], roomy.capacity)
+    packs, within_limit = _run(fitting, roomy, workers, whole or oversize)
+    packs = replace(packs, pieces=pieces[packs.pieces])
     packs = replace(packs, lengths=lengths[packs.pieces])
     if not oversize:
-        return packs.schedule(static), run.within_limit
+        return packs.schedule(static), within_limit
     schedule = gather_stand_ins(packs, widths, size, config)
     if schedule is None or (config.no_shuffle and not keeps_order(schedule, config)):
         size = base_sizes(lengths, config)[-1]

@@ -16,9 +16,11 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.drift import BUCKETS, Mix
-from packprep.planner.jit import inlined, kernel
+from packprep.planner.jit import lean_kernel, part, prefetch
 from packprep.planner.packs import Packs
 from packprep.randomness import permutation
+
+_AHEAD = 8  # draws
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,18 @@ class Block:
     scale: float  # of `surplus`, per token
 
     @classmethod
-    def of(cls, packs: Packs, chosen: np.ndarray, mix: Mix, config: PlanConfig) -> Self:
-        part = packs.select(chosen)
-        times = part.times(config)
-        order = heaviest_first(times)
-        # A pack's surplus then fits int16, and a step's int32.
-        scale = min(2**14, 2**30 // config.packs_per_step) / config.capacity
+    def of(
+        cls, packs: Packs, times: np.ndarray, chosen: np.ndarray, mix: Mix, config: PlanConfig
+    ) -> Self:
+        times = times[chosen]
+        order, rows = heaviest_first(times), np.empty(len(chosen), np.int64)
+        rows[order] = np.arange(len(chosen))
+        # A pack's surplus then fits int16, and a step's error 32 bits.
+        scale = min(2**14, 2**31 / BUCKETS / config.packs_per_step) / config.capacity
+        surplus, held = np.empty((len(chosen), BUCKETS), np.int16), np.empty(BUCKETS, np.int32)
+        spans = packs.bounds[chosen], packs.bounds[1:][chosen]
         shares = np.cumsum(mix.share)
-        surplus = _surpluses(order, part.bounds, part.lengths, mix.bucket, shares, scale)
+        _surpluses(rows, *spans, packs.lengths, mix.bucket, shares, scale, held, surplus)
         # The sort treats nearly equal times as equal, and the searches in them need strict order.
         return cls(chosen[order], np.minimum.accumulate(times[order]), surplus, scale)
 
@@ -102,11 +108,14 @@ def arrange(
     times, count = block.times, len(block.times)
     steps, waves = count // config.packs_per_step, count // config.dp
     reaches = _reach_by_pack(times) * (reach * block.scale)
-    wave, heads = _take_heads(block.surplus, reaches, config.dp)
+    wave, heads = np.empty(count, np.int64), np.empty(waves + 1, np.int64)
+    _take_heads(block.surplus, reaches, config.dp, np.empty(BUCKETS, np.int32), wave, heads)
     gaps = np.repeat(np.arange(waves), config.dp - np.diff(heads))
     wave[heads[-1] :] = gaps[permutation(len(gaps), source)]
     step = deal_waves(steps, config.waves)
-    by_wave, by_step, errors = _add_up(block.surplus, wave, step, steps)
+    by_wave, by_step = np.zeros((waves, BUCKETS), np.int32), np.zeros((steps, BUCKETS), np.int32)
+    _add_up(block.surplus, wave, step, by_wave, by_step)
+    errors = np.abs(by_step).sum(axis=1, dtype=np.int64)
 
     def excess() -> float:
         mean, worst = int(errors.sum()) / steps, int(errors.max())
@@ -124,7 +133,8 @@ def arrange(
         _swap_packs(block.surplus, by_wave, by_step, errors, wave, step, heaviest, draws)
         done += 1
 
-    members = np.sort(wave * count + np.arange(count)).reshape(waves, config.dp) % count
+    bits = count.bit_length()
+    members = np.sort(wave << bits | np.arange(count)).reshape(waves, config.dp) & (2**bits - 1)
     packs = block.packs[members[np.argsort(step, kind="stable")]]
     return Arrangement(
         packs.reshape(steps, config.waves, config.dp),
@@ -149,112 +159,125 @@ def _reach_by_pack(times: np.ndarray) -> np.ndarray:
     return np.sqrt(np.clip((times - light) / typical, 0.5, 9))
 
 
-@kernel
+@lean_kernel
 def _surpluses(
-    order: np.ndarray,
-    bounds: np.ndarray,
+    rows: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
     lengths: np.ndarray,
     bucket: np.ndarray,
     shares: np.ndarray,
     scale: float,
-) -> np.ndarray:
-    """`Block.surplus`. The absolute values of a sum of its rows add up to those packs' error."""
-    surplus = np.empty((len(order), BUCKETS), np.int16)
-    held = np.empty(BUCKETS, np.int32)
-    for row in range(len(order)):
-        for b in range(BUCKETS):
+    held: np.ndarray,
+    surplus: np.ndarray,
+) -> None:
+    """Set `Block.surplus`. A sum of its rows has absolute values that add up to their error."""
+    for pack in range(len(rows)):
+        if pack + _AHEAD < len(rows):
+            prefetch(lengths, starts[pack + _AHEAD])
+            _prefetch_row(surplus, rows[pack + _AHEAD])
+        for b in range(surplus.shape[1]):
             held[b] = 0
-        for i in range(bounds[order[row]], bounds[order[row] + 1]):
-            held[bucket[lengths[i]]] += lengths[i]
-        tokens = 0
-        for b in range(BUCKETS):
+        for i in range(starts[pack], stops[pack]):
+            length = np.uint32(lengths[np.uint64(i)])
+            held[bucket[length]] += length
+        tokens, row = 0, rows[pack]
+        for b in range(surplus.shape[1]):
             tokens += held[b]
             held[b] = tokens
-        for b in range(BUCKETS):
+        for b in range(surplus.shape[1]):
             surplus[row, b] = np.int32(np.rint((held[b] - tokens * shares[b]) * scale))
-    return surplus
 
 
-@kernel
-def _take_heads(surplus: np.ndarray, reaches: np.ndarray, dp: int) -> tuple[np.ndarray, np.ndarray]:
+@lean_kernel
+def _take_heads(
+    surplus: np.ndarray,
+    reaches: np.ndarray,
+    dp: int,
+    held: np.ndarray,
+    wave: np.ndarray,
+    heads: np.ndarray,
+) -> None:
     """Give each wave in turn 1 to `dp` consecutive packs, while their error is within reach.
 
-    Returns each of those packs' wave, and the bounds of the heads. Linear.
+    Sets each of those packs' `wave`, and the bounds of the `heads`. Linear.
     """
-    waves = len(surplus) // dp
-    wave = np.empty(len(surplus), np.int64)
-    heads = np.empty(waves + 1, np.int64)
-    held = np.empty(surplus.shape[1], np.int32)
     pack = 0
-    for w in range(waves):
+    for w in range(len(heads) - 1):
         heads[w] = pack
         for b in range(len(held)):
             held[b] = 0
         for place in range(dp):
-            error = 0
+            error = np.uint32(0)
             for b in range(len(held)):
                 held[b] += surplus[pack, b]
-                error += abs(held[b])
+                error = np.uint32(error + np.uint32(abs(held[b])))
             if place > 0 and error > reaches[heads[w]]:
                 break
             wave[pack] = w
             pack += 1
-    heads[waves] = pack
-    return wave, heads
+    heads[-1] = pack
 
 
-@kernel
+@lean_kernel
 def _add_up(
-    surplus: np.ndarray, wave: np.ndarray, step: np.ndarray, steps: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The surplus of each wave and of each step, and each step's error. Linear."""
-    buckets = surplus.shape[1]
-    by_wave = np.zeros((len(step), buckets), np.int32)
-    by_step = np.zeros((steps, buckets), np.int32)
-    errors = np.empty(steps, np.int64)
+    surplus: np.ndarray,
+    wave: np.ndarray,
+    step: np.ndarray,
+    by_wave: np.ndarray,
+    by_step: np.ndarray,
+) -> None:
+    """Add the surplus of each pack to its wave's, and that to its step's. Linear."""
     for pack in range(len(surplus)):
         w = wave[pack]
-        for b in range(buckets):
+        for b in range(surplus.shape[1]):
             by_wave[w, b] += surplus[pack, b]
     for w in range(len(step)):
         s = step[w]
-        for b in range(buckets):
+        for b in range(surplus.shape[1]):
             by_step[s, b] += by_wave[w, b]
-    for s in range(steps):
-        error = 0
-        for b in range(buckets):
-            error += abs(by_step[s, b])
-        errors[s] = error
-    return by_wave, by_step, errors
 
 
-@inlined
+@part
+def _prefetch_row(rows: np.ndarray, row: int) -> None:
+    for b in range(0, BUCKETS, 64 // rows.itemsize):
+        prefetch(rows, row * BUCKETS + b)
+    prefetch(rows, row * BUCKETS + BUCKETS - 1)  # a row need not start a cache line
+
+
+@part
+def _move(rows: np.ndarray, i: int, j: int, sums: np.ndarray, s: int, t: int) -> None:
+    """Row i leaves sum s for sum t, and row j goes the other way."""
+    for b in range(rows.shape[1]):
+        sums[s, b] += rows[j, b] - rows[i, b]
+    for b in range(rows.shape[1]):
+        sums[t, b] -= rows[j, b] - rows[i, b]
+
+
+@part
 def _trade(
     rows: np.ndarray, i: int, j: int, by_step: np.ndarray, errors: np.ndarray, s: int, t: int
 ) -> bool:
     """Book a swap of row i in step s with row j in step t, if it lowers their squared errors."""
-    first = second = np.int64(0)
+    first = second = np.uint32(0)
     for b in range(rows.shape[1]):
         moved = np.int32(rows[j, b] - rows[i, b])
-        first += np.uint32(abs(np.int32(by_step[s, b] + moved)))
-        second += np.uint32(abs(np.int32(by_step[t, b] - moved)))
+        first = np.uint32(first + np.uint32(abs(np.int32(by_step[s, b] + moved))))
+        second = np.uint32(second + np.uint32(abs(np.int32(by_step[t, b] - moved))))
     before = float(errors[s]) * errors[s] + float(errors[t]) * errors[t]
     if float(first) * first + float(second) * second >= before:
         return False
     errors[s], errors[t] = first, second
-    for b in range(rows.shape[1]):
-        by_step[s, b] += rows[j, b] - rows[i, b]
-    for b in range(rows.shape[1]):
-        by_step[t, b] -= rows[j, b] - rows[i, b]
+    _move(rows, i, j, by_step, s, t)
     return True
 
 
-@inlined
+@part
 def _below(draw: np.uint64, limit: int) -> int:
-    return int(np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
+    return np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))  # type: ignore[return-value]
 
 
-@kernel
+@lean_kernel
 def _swap_waves(
     by_wave: np.ndarray,
     by_step: np.ndarray,
@@ -263,14 +286,17 @@ def _swap_waves(
     draws: np.ndarray,
 ) -> None:
     """Offer each wave in turn a swap with a random one. Time never changes. Linear in the draws."""
+    w = -1
     for i in range(len(draws)):
-        w, v = i % len(step), _below(draws[i], len(step))
+        if i + _AHEAD < len(draws):
+            _prefetch_row(by_wave, _below(draws[i + _AHEAD], len(step)))
+        w, v = w + 1 if w + 1 < len(step) else 0, _below(draws[i], len(step))
         s, t = step[w], step[v]
         if s != t and _trade(by_wave, w, v, by_step, errors, s, t):
             step[w], step[v] = t, s
 
 
-@kernel
+@lean_kernel
 def _swap_packs(
     surplus: np.ndarray,
     by_wave: np.ndarray,
@@ -288,12 +314,14 @@ def _swap_packs(
     light = -1
     for i in range(len(draws)):
         light = light + 1 if light + 1 < len(wave) else 0
+        if light + _AHEAD < len(wave) and i + _AHEAD < len(draws):
+            least = heaviest[wave[light + _AHEAD]]
+            likely = least + _below(draws[i + _AHEAD], light + _AHEAD - least)
+            _prefetch_row(surplus, likely)
+            prefetch(wave, likely)
         w = wave[light]
         heavy = heaviest[w] + _below(draws[i], light - heaviest[w])
         v = wave[heavy]
         if step[w] != step[v] and _trade(surplus, light, heavy, by_step, errors, step[w], step[v]):
             wave[light], wave[heavy] = v, w
-            for b in range(surplus.shape[1]):
-                by_wave[w, b] += surplus[heavy, b] - surplus[light, b]
-            for b in range(surplus.shape[1]):
-                by_wave[v, b] -= surplus[heavy, b] - surplus[light, b]
+            _move(surplus, light, heavy, by_wave, w, v)
