@@ -1,4 +1,4 @@
-"""Time make_schedule beside LightBinPack's ogbfd. Exits 1 if it is slower on any case."""
+"""Time make_schedule beside LightBinPack's ogbfd. Exits 1 if any case is under twice as fast."""
 
 import os
 import statistics
@@ -14,12 +14,12 @@ from lightbinpack import ogbfd
 
 from packprep import make_schedule
 
-TARGET = 1.0  # ogbfd's time over ours
+TARGET = 2.0  # ogbfd's time over ours
 REPEATS = 3
 
 FIRST_CALL = """
 import time, packprep
-plan, config = packprep.make_schedule, packprep.PlanConfig(seq_len=100, dp=4, max_drift=0.3)
+plan, config = packprep.make_schedule, packprep.PlanConfig(seq_len=100, dp=4, {})
 start = time.perf_counter()
 plan(list(range(1, 101)) * 9, config)
 print(time.perf_counter() - start)
@@ -34,10 +34,10 @@ def seconds(work: Callable[[], object]) -> float:
     return elapsed
 
 
-def compile_seconds() -> float:
+def compile_seconds(setting: str) -> float:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-        command = [sys.executable, "-c", FIRST_CALL]
+        command = [sys.executable, "-c", FIRST_CALL.format(setting)]
         return float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
 
 
@@ -53,7 +53,11 @@ def main() -> None:
         own, other = map(statistics.median, zip(*pairs, strict=True))
         ratios.append(other / own)
         print(f"{name:42} packprep {own:5.2f} s   ogbfd {other:5.2f} s   ratio {other / own:.2f}")
-    print(f"The first call on a machine compiles for {compile_seconds():.1f} s.")
+    for kind, setting in (
+        ("token budget", "max_drift=0.3"),
+        ("sample count", "global_batch_size=99"),
+    ):
+        print(f"The first {kind} on a machine compiles for {compile_seconds(setting):.1f} s.")
     sys.exit(min(ratios) < TARGET)
 
 

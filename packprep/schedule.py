@@ -42,7 +42,9 @@ class Schedule:
 
 
 def check_range(lengths: np.ndarray) -> None:
-    if lengths.min(initial=0) < 0 or int(lengths.max(initial=0)) > MAX_SAMPLE:
+    """Of int32 or int64. Read as unsigned, a negative length is huge, so one pass does."""
+    most = min(MAX_SAMPLE, np.iinfo(lengths.dtype).max)
+    if int(lengths.view(f"u{lengths.itemsize}").max(initial=0)) > most:
         row = np.argmax((lengths < 0) | (lengths > MAX_SAMPLE))
         problem = "negative" if lengths[row] < 0 else f"over the limit of {MAX_SAMPLE:,}"
         raise RowError(row, f"the length {lengths[row]} is {problem}. Correct it.")

@@ -147,6 +147,11 @@ def test_an_overlong_sample_is_an_error_by_default():
         make_schedule([3, 11, 10, 12], PlanConfig(seq_len=10))
 
 
+def test_a_blend_is_refused_and_not_ignored():
+    with pytest.raises(ConfigError, match="call make_plan"):
+        make_schedule([3, 4], PlanConfig(seq_len=10, total_steps=5))
+
+
 @pytest.mark.parametrize("seq_len", [7, 1000, 4097])
 def test_any_capacity_is_filled(seq_len):
     lengths = [seq_len - 3, 3, seq_len, 1, seq_len - 1] * 4

@@ -1,6 +1,7 @@
 """How kernels are compiled, and the parts that kernels in several files share.
 
-Numba's cache does not notice a change to those parts. After one, delete the `__pycache__` folders.
+Numba's cache notices no change to a part in another file, here or `pack_time` in `fixed/tables.py`.
+After one, delete the `__pycache__` folders.
 """
 
 from collections.abc import Callable
@@ -35,17 +36,28 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always")(function))
 
 
+def inner(function: Function) -> Function:
+    """A function that only kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
 def part(function: Function) -> Function:
-    """A function that only kernels call, and that makes no array."""
+    """An `inner` function that makes no array, and is compiled into its callers."""
     options = {"_nrt": False, "forceinline": True, "no_cpython_wrapper": True}
     return cast(Function, numba.njit(**_OPTIONS, **options)(function))
 
 
 @part
+def scaled_below(draw: np.uint64, limit: int) -> int:
+    """The upper half of 64 random bits, scaled to below `limit`."""
+    return int(np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
+
+
+@part
 def random_below(state: np.uint64, limit: int) -> tuple[np.uint64, int]:
-    """Step Knuth's 64-bit linear generator, and scale its upper half to below `limit`."""
+    """Step Knuth's 64-bit linear generator, and draw a number below `limit`."""
     state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return state, np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))  # type: ignore[return-value]
+    return state, scaled_below(state, limit)
 
 
 def prefetch(array: np.ndarray, position: int) -> None:

@@ -81,9 +81,10 @@ def _fill(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pieces' order, and the packs' bounds in it."""
     by_size = np.zeros((4, sizes.max() + 1), np.uint32)
-    by_piece, bounds = np.empty((3, len(sizes)), np.uint32), np.empty(len(sizes) + 1, np.int64)
-    count = _fill_packs(sizes, capacity, slots, method, seed, *by_size, *by_piece, bounds)
-    return by_piece[-1], bounds[: count + 1]
+    by_piece = np.empty((2, len(sizes)), np.uint32)
+    order, bounds = np.empty(len(sizes), np.int64), np.empty(len(sizes) + 1, np.int64)
+    count = _fill_packs(sizes, capacity, slots, method, seed, *by_size, *by_piece, order, bounds)
+    return order, bounds[: count + 1]
 
 
 def _draw_window(
@@ -125,13 +126,13 @@ def _draw(
 
 
 @part
-def _longest_fit(below: np.ndarray, room: int) -> int:
+def _longest_fit(below: np.ndarray, room: int) -> np.uint32:
     """The largest size left that is at most `room`, or 0. `below` is a union-find over sizes."""
     size = np.uint32(room if room < len(below) else len(below) - 1)
     while below[size] != size:
         below[size] = below[below[size]]
         size = below[size]
-    return np.int64(size)  # type: ignore[return-value]
+    return size
 
 
 @lean_kernel
@@ -161,13 +162,13 @@ def _fill_packs(
     """
     total, tokens, squares = len(sizes), 0, 0.0
     for i in range(total):
-        size = pool[i] = sizes[i]
+        size = pool[i] = np.uint32(sizes[i])
         following[i], first[size] = first[size], i
         left[size] += 1
         tokens += size
         squares += float(size) * size
-    for size in range(1, len(below)):
-        below[size] = size if left[size] else below[size - 1]
+    for i in range(1, len(below)):
+        below[i] = i if left[i] else below[i - 1]
 
     pooled, done, packs, bounds[0] = total, 0, 0, 0
     while done < total:
@@ -177,16 +178,15 @@ def _fill_packs(
         crowded = float(total - done) * capacity >= 0.9 * tokens * slots
         size, entry = _longest_fit(below, room), -1
         while size:
-            order[done] = first[size]
+            order[np.uint32(done)] = first[size]
             first[size] = following[first[size]]
             left[size] -= 1
-            if left[size] == 0:
-                below[size] = size - 1
+            below[size] = size if left[size] else size - 1
             if entry < 0:
                 stale[size] += 1
             else:
                 pooled -= 1
-                pool[entry] = pool[pooled]
+                pool[np.uint32(entry)] = pool[np.uint32(pooled)]
             done, free, room, tokens = done + 1, free - 1, room - size, tokens - size
             own_squares += float(size) * size
             if free == 0:
@@ -200,17 +200,18 @@ def _fill_packs(
             waste = room
             if closing and not crowded:
                 waste = room - size - _longest_fit(below, room - size)
-            heavy, weighed = own_squares > rate * (capacity - room), 0
-            for _ in range(_DRAWS):
+            heavy, weighed, draws = own_squares > rate * (capacity - room), 0, 0
+            while draws < _DRAWS:
                 state, at = random_below(state, pooled)
-                while stale[pool[at]]:
-                    stale[pool[at]] -= 1
+                prefetch(pool, random_below(random_below(state, pooled)[0], pooled)[1])
+                drawn = pool[np.uint32(at)]
+                if stale[drawn]:
+                    stale[drawn] -= 1
                     pooled -= 1
                     pool[at] = pool[pooled]
-                    if entry == pooled:
-                        entry = at
-                    state, at = random_below(state, pooled)
-                drawn = pool[at]
+                    entry = at if entry == pooled else entry
+                    continue
+                draws += 1
                 if closing and drawn <= room:
                     partner = _longest_fit(below, room - drawn)
                     if partner == drawn and left[drawn] == 1:
@@ -221,8 +222,8 @@ def _fill_packs(
                         if rest == 0:
                             break
                 elif not closing and drawn <= room - mean:
-                    if weighed == 0 or (drawn < size) == heavy:
-                        size, entry = drawn, at
+                    better = (weighed == 0) | ((drawn < size) == heavy)
+                    size, entry = drawn if better else size, at if better else entry
                     weighed += 1
                     if weighed == method:
                         break

@@ -3,7 +3,7 @@
 import numpy as np
 
 from packprep.config import PlanConfig
-from packprep.planner.jit import kernel
+from packprep.planner.jit import lean_kernel
 from packprep.planner.placement import Batches
 from packprep.ragged import ranges, row_maxima
 
@@ -31,14 +31,17 @@ def next_fit(
 ) -> np.ndarray:
     """Each piece's pack in its step. Step i has groups of `sizes[i]`, and a multiple of packs."""
     level = np.searchsorted(config.cp_sizes, sizes)
-    return _next_fit(
+    packs = np.empty(len(batches.lengths), np.int64)
+    _next_fit(
         batches.lengths,
         batches.bounds,
         np.array([config.alignment_for(size) for size in config.cp_sizes])[level],
         np.array([config.capacity_for(size) for size in config.cp_sizes])[level],
         multiples,
         config.max_samples_per_pack or len(batches.lengths),
+        packs,
     )
+    return packs
 
 
 def _deal(packs: np.ndarray, size: np.ndarray | int, config: PlanConfig) -> np.ndarray:
@@ -46,7 +49,7 @@ def _deal(packs: np.ndarray, size: np.ndarray | int, config: PlanConfig) -> np.n
     return np.array([wave, rank, np.broadcast_to(size, len(packs))], np.int32)
 
 
-@kernel
+@lean_kernel
 def _next_fit(
     lengths: np.ndarray,
     bounds: np.ndarray,
@@ -54,13 +57,13 @@ def _next_fit(
     capacities: np.ndarray,
     multiples: np.ndarray,
     slots: int,
-) -> np.ndarray:
+    packs: np.ndarray,
+) -> None:
     """A piece that does not fit opens a new pack. Linear.
 
     Until the packs are a multiple, the last piece that is not the first of its pack then moves to
     a new one.
     """
-    packs = np.empty(len(lengths), np.int64)
     for step in range(len(bounds) - 1):
         count = room = free = 0
         for i in range(bounds[step], bounds[step + 1]):
@@ -73,4 +76,3 @@ def _next_fit(
                 break
             if packs[i] == packs[i - 1]:
                 packs[i], count = count, count + 1
-    return packs

@@ -16,7 +16,7 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.drift import BUCKETS, Mix
-from packprep.planner.jit import lean_kernel, part, prefetch
+from packprep.planner.jit import lean_kernel, part, prefetch, scaled_below
 from packprep.planner.packs import Packs
 from packprep.randomness import permutation
 
@@ -272,11 +272,6 @@ def _trade(
     return True
 
 
-@part
-def _below(draw: np.uint64, limit: int) -> int:
-    return np.int64(((draw >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))  # type: ignore[return-value]
-
-
 @lean_kernel
 def _swap_waves(
     by_wave: np.ndarray,
@@ -289,8 +284,8 @@ def _swap_waves(
     w = -1
     for i in range(len(draws)):
         if i + _AHEAD < len(draws):
-            _prefetch_row(by_wave, _below(draws[i + _AHEAD], len(step)))
-        w, v = w + 1 if w + 1 < len(step) else 0, _below(draws[i], len(step))
+            _prefetch_row(by_wave, scaled_below(draws[i + _AHEAD], len(step)))
+        w, v = w + 1 if w + 1 < len(step) else 0, scaled_below(draws[i], len(step))
         s, t = step[w], step[v]
         if s != t and _trade(by_wave, w, v, by_step, errors, s, t):
             step[w], step[v] = t, s
@@ -316,11 +311,11 @@ def _swap_packs(
         light = light + 1 if light + 1 < len(wave) else 0
         if light + _AHEAD < len(wave) and i + _AHEAD < len(draws):
             least = heaviest[wave[light + _AHEAD]]
-            likely = least + _below(draws[i + _AHEAD], light + _AHEAD - least)
+            likely = least + scaled_below(draws[i + _AHEAD], light + _AHEAD - least)
             _prefetch_row(surplus, likely)
             prefetch(wave, likely)
         w = wave[light]
-        heavy = heaviest[w] + _below(draws[i], light - heaviest[w])
+        heavy = heaviest[w] + scaled_below(draws[i], light - heaviest[w])
         v = wave[heavy]
         if step[w] != step[v] and _trade(surplus, light, heavy, by_step, errors, step[w], step[v]):
             wave[light], wave[heavy] = v, w

@@ -53,9 +53,9 @@ def _draft(
     bubble, recipe = (config.pp - 1) / config.vpp, np.array([(rule, 0, 1, 0)], np.float64)
     for count in np.unique(waves[waves > 0]).tolist():
         ranges = np.stack([np.full_like(waves, count), (waves == count) * count], axis=1)
-        shape = best_shape(count, config)
-        scores = draft_steps(
-            *tables.arguments, True, shape, bubble, ranges, count, recipe, placement[None]
+        shape, scores = best_shape(count, config), np.full((len(waves), 1), np.inf)
+        draft_steps(
+            *tables.arguments, True, shape, bubble, ranges, count, recipe, placement[None], scores
         )
         drafted[np.isfinite(scores[:, 0])] = count
     return drafted

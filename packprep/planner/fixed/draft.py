@@ -5,10 +5,12 @@ highest among those with room in tokens and in time. A lane is what must keep un
 pack where ranks wait after each wave, and all of a rank's packs where they wait after the step.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from packprep.planner.fixed.tables import CAPACITY, COST, RANKS, RATE, TOKENS
-from packprep.planner.jit import inlined, kernel
+from packprep.planner.fixed.tables import CAPACITY, COST, RANKS, RATE, TOKENS, pack_time
+from packprep.planner.jit import inner, kernel, part
 from packprep.planner.placement import RANK, SIZE, WAVE
 
 # Rules. A pack with little attention for its ceiling would run out of room, or expose its exchange.
@@ -26,6 +28,25 @@ _CLOSE = 1.01
 _FEW = 128  # pieces: with fewer, drafts are cheap and their times erratic
 
 
+class _Books(NamedTuple):
+    """A draft while it is filled. Pack p is in lane p % lanes."""
+
+    loads: np.ndarray
+    groups: np.ndarray
+    slots: int
+    shape: np.ndarray
+    bubble: float
+    rule: int
+    packs: np.ndarray
+    home: np.ndarray  # by piece
+    floors: np.ndarray  # by wave
+    levels: np.ndarray
+    held: np.ndarray  # by pack
+    lane_held: np.ndarray  # by lane
+    busy: np.ndarray
+    ceiling: np.ndarray
+
+
 @kernel
 def draft_steps(
     loads: np.ndarray,
@@ -41,14 +62,14 @@ def draft_steps(
     multiple: int,
     recipes: np.ndarray,
     drafts: np.ndarray,
-) -> np.ndarray:
-    """Put each step's most promising placements in `drafts`, and return their expected times.
+    scores: np.ndarray,
+) -> None:
+    """Put each step's most promising placements in `drafts`, and their expected times in `scores`.
 
     Step s gets from `wave_ranges[s, 0]` to `wave_ranges[s, 1]` waves. If `shape` is not empty, a
-    rank's packs get those parts of its time. A draft that was not found has an infinite time.
+    rank's packs get those parts of its time. `scores` must start out infinite.
     O(pieces * log(pieces)) for each recipe and number of waves.
     """
-    scores = np.full((len(bounds) - 1, len(drafts)), np.inf)
     for step in range(len(scores)):
         first, own = bounds[step], loads[bounds[step] : bounds[step + 1]]
         home, work = np.empty(len(own), np.int64), np.zeros(len(groups))
@@ -75,9 +96,9 @@ def draft_steps(
                     own, groups, ranks, slots, waves, least, recipe[LEEWAY], floors, levels, home
                 )
                 lanes = len(packs) // waves if by_rank else len(packs)
-                if not _fill(
-                    own, groups, slots, packs, lanes, floors, levels, shape, bubble, rule, home
-                ):
+                given = own, groups, slots, shape, bubble, rule, packs, home, floors, levels
+                by_lane = np.zeros((lanes, 2)), np.zeros(lanes), np.zeros(lanes)
+                if not _fill(_Books(*given, np.zeros((len(packs), 2)), *by_lane)):
                     continue
                 empty = _occupy(own, groups, packs, home)
                 score = _score(own, groups, ranks, packs, lanes, home) + launch * waves
@@ -103,15 +124,9 @@ def draft_steps(
                 break
             tries += 1
             waves += multiple * (1 + min(tries, 8) * waves // (64 * multiple))
-    return scores
 
 
-@inlined
-def _time(groups: np.ndarray, level: int, tokens: float, cost: float) -> float:
-    return float(max(cost, groups[level, RATE] * tokens) / groups[level, RANKS])
-
-
-@kernel
+@inner
 def _ceilings(
     loads: np.ndarray,
     groups: np.ndarray,
@@ -146,7 +161,7 @@ def _ceilings(
             heavy += loads[i, least, COST]
         heavy = max(heavy, rate * held) * tokens / (count - wave) / held
         levels[wave] = (level + tilt * max(heavy - level, 0.0)) / ranks
-        floors[wave] = _time(groups, top, loads[piece, top, TOKENS], loads[piece, top, COST])
+        floors[wave] = pack_time(groups, top, loads[piece, top, TOKENS], loads[piece, top, COST])
         if tilt == 0 and floors[wave] <= levels[wave]:
             for later in range(wave, count):
                 levels[later] = levels[wave]
@@ -162,7 +177,7 @@ def _ceilings(
     return floors, levels
 
 
-@kernel
+@inner
 def _lay_out(
     loads: np.ndarray,
     groups: np.ndarray,
@@ -181,7 +196,9 @@ def _lay_out(
     ceiling, while ranks are free, and `home` says which. It is -1 for the other pieces.
     """
     top = len(groups) - 1
-    free = np.full(waves, ranks)
+    free = np.empty(waves, np.int64)
+    for wave in range(waves):
+        free[wave] = ranks
     counts = np.zeros((waves, len(groups)), np.int64)
     open_wave, opened = 0, 0
     # Where the ranks have an odd factor, all of them are far more than the next group. Pieces that
@@ -206,7 +223,10 @@ def _lay_out(
             ceiling = leeway * max(floors[wave], levels[wave] / _LOWER)
             for level in range(least, top if wasteful and fits_below else top + 1):
                 own, cost = loads[opened, level, TOKENS], loads[opened, level, COST]
-                if own <= groups[level, CAPACITY] and _time(groups, level, own, cost) <= ceiling:
+                if (
+                    own <= groups[level, CAPACITY]
+                    and pack_time(groups, level, own, cost) <= ceiling
+                ):
                     break
             if groups[level, RANKS] <= free[wave]:
                 if level > least:
@@ -224,7 +244,7 @@ def _lay_out(
             open_wave += 1
 
     total = 0
-    firsts = np.empty((waves, len(groups)), np.int64)
+    firsts = np.zeros((waves, len(groups)), np.int64)
     for wave in range(waves):
         counts[wave, least] += free[wave] // int(groups[least, RANKS])
         for level in range(top, -1, -1):
@@ -242,166 +262,171 @@ def _lay_out(
     return packs
 
 
-@kernel
-def _fill(
-    loads: np.ndarray,
-    groups: np.ndarray,
-    slots: int,
-    packs: np.ndarray,
-    lanes: int,
-    floors: np.ndarray,
-    levels: np.ndarray,
-    shape: np.ndarray,
-    bubble: float,
-    rule: int,
-    home: np.ndarray,
-) -> bool:
+@part
+def _delay(b: _Books, lane: int, piece: int) -> float:
+    """What a pipeline loses to its longest piece, if that outlasts a usual pack."""
+    if b.bubble == 0 or b.busy[lane] > 0:
+        return 0.0
+    alone = pack_time(b.groups, 0, b.loads[piece, 0, TOKENS], b.loads[piece, 0, COST])
+    delay: float = b.bubble * max(alone - b.shape[len(b.shape) // 2] * b.levels[0], 0.0)
+    return delay
+
+
+@part
+def _choose(b: _Books, lane: int, piece: int) -> tuple[int, float]:
+    """The lane's best pack for the piece, or -1, and the lane's time with it."""
+    level, lanes, held = b.packs[lane, _LEVEL], len(b.busy), b.held
+    tokens, cost = b.loads[piece, level, TOKENS], b.loads[piece, level, COST]
+    rate, capacity = b.groups[level, RATE], b.groups[level, CAPACITY]
+    pack, wave, chosen, best = lane, 0, -1, -np.inf
+    while pack < len(held):
+        if held[pack, TOKENS] + tokens <= capacity and b.packs[pack, _PIECES] < b.slots:
+            # Attention that is to spare in the piece should meet a lack of it in the pack.
+            spare = held[pack, COST] - rate * held[pack, TOKENS]
+            merit = -spare if cost > rate * tokens else spare
+            if len(b.shape):
+                merit = b.shape[wave] * b.ceiling[lane] * b.groups[level, RANKS] - held[pack, COST]
+            elif b.rule == IS_FULLEST:
+                merit = held[pack, TOKENS]
+            if merit > best:
+                chosen, best = pack, merit
+        pack, wave = pack + lanes, wave + 1
+    if chosen < 0:
+        return chosen, np.inf
+    own_tokens, own_cost = held[chosen, TOKENS], held[chosen, COST]
+    after = pack_time(b.groups, level, own_tokens + tokens, own_cost + cost) + _delay(
+        b, lane, piece
+    )
+    return chosen, b.busy[lane] + after - pack_time(b.groups, level, own_tokens, own_cost)
+
+
+@part
+def _add(b: _Books, piece: int, pack: int, lane: int) -> None:
+    level, wave, held = b.packs[pack, _LEVEL], b.packs[lane, _WAVE], b.held
+    b.home[piece] = pack
+    b.packs[pack, _PIECES] += 1
+    before = pack_time(b.groups, level, held[pack, TOKENS], held[pack, COST])
+    b.busy[lane] += _delay(b, lane, piece) - before
+    for column in range(2):
+        held[pack, column] += b.loads[piece, level, column]
+        b.lane_held[lane, column] += b.loads[piece, level, column]
+    b.busy[lane] += pack_time(b.groups, level, held[pack, TOKENS], held[pack, COST])
+    if b.packs[pack, _PIECES] == 1:
+        b.floors[wave] = max(b.floors[wave], b.busy[lane])
+
+
+@part
+def _key(b: _Books, lane: int, depth: int) -> Any:
+    """How highly the rule ranks a lane of `depth` packs."""
+    level, tokens, ceiling = b.packs[lane, _LEVEL], b.lane_held[lane, TOKENS], b.ceiling[lane]
+    size, room = b.groups[level, RANKS], b.groups[level, CAPACITY] * depth
+    if b.rule == HAS_TIME:
+        return ceiling - b.busy[lane]
+    if b.rule == IS_FULLEST:
+        return tokens - room
+    room = min(room, ceiling * size / b.groups[level, RATE]) - tokens
+    return ceiling - (b.lane_held[lane, COST] + room) / size
+
+
+@part
+def _rank(keys: np.ndarray, ranked: np.ndarray, lane: int, key: float) -> None:
+    """Replay a lane's matches in the tournament. The left one wins a tie."""
+    keys[lane] = key
+    node = len(keys) + lane
+    while node > 1:
+        other = ranked[np.uint64(node ^ 1)]
+        rival = keys[np.uint64(other)]
+        lane = other if (rival > key) | ((rival == key) & (other < lane)) else lane
+        key, node = rival if rival > key else key, node >> 1
+        ranked[np.uint64(node)] = lane
+
+
+@inner
+def _fill(b: _Books) -> bool:
     """Give every piece a home, raising ceilings as needed. False if one finds no room.
 
-    Pack p is in lane p % lanes. `ranked` is a tournament tree of the lanes that may have room. A
-    lane that has none waits in `resting` until the pieces are short enough.
+    `ranked` is a tournament tree of the lanes that may have room. A lane that has none waits in
+    `resting` until the pieces are short enough.
     """
-    held, lane_held = np.zeros((len(packs), 2)), np.zeros((lanes, 2))
-    busy, ceiling = np.zeros(lanes), np.empty(lanes)
-    leaves = 1
+    count, lanes, leaves = len(b.loads), len(b.busy), 1
     while leaves < lanes:
         leaves *= 2
-    keys, ranked = np.full(leaves, -np.inf), np.empty(2 * leaves, np.int64)
-    resting, next_resting = np.empty(len(loads) + 1, np.int64), np.empty(lanes, np.int64)
-
-    def delay(lane: int, piece: int) -> float:
-        """What a pipeline loses to its longest piece, if that outlasts a usual pack."""
-        if bubble == 0 or busy[lane] > 0:
-            return 0.0
-        alone = _time(groups, 0, loads[piece, 0, TOKENS], loads[piece, 0, COST])
-        return float(bubble * max(alone - shape[len(shape) // 2] * levels[0], 0.0))
-
-    def choose(lane: int, piece: int) -> tuple[int, float]:
-        """The lane's best pack for the piece, or -1, and the lane's time with it."""
-        level = packs[lane, _LEVEL]
-        tokens, cost, rate = (
-            loads[piece, level, TOKENS],
-            loads[piece, level, COST],
-            groups[level, RATE],
-        )
-        chosen, best = -1, -np.inf
-        for pack in range(lane, len(packs), lanes):
-            if (
-                held[pack, TOKENS] + tokens <= groups[level, CAPACITY]
-                and packs[pack, _PIECES] < slots
-            ):
-                # Attention that is to spare in the piece should meet a lack of it in the pack.
-                spare = held[pack, COST] - rate * held[pack, TOKENS]
-                merit = -spare if cost > rate * tokens else spare
-                if len(shape):
-                    merit = shape[pack // lanes] * ceiling[lane] * groups[level, RANKS]
-                    merit -= held[pack, COST]
-                elif rule == IS_FULLEST:
-                    merit = held[pack, TOKENS]
-                if merit > best:
-                    chosen, best = pack, merit
-        if chosen < 0:
-            return -1, np.inf
-        own_tokens, own_cost = held[chosen, TOKENS], held[chosen, COST]
-        after = _time(groups, level, own_tokens + tokens, own_cost + cost)
-        after += delay(lane, piece)
-        return chosen, busy[lane] + after - _time(groups, level, own_tokens, own_cost)
-
-    def add(piece: int, pack: int) -> None:
-        lane, level = pack % lanes, packs[pack, _LEVEL]
-        home[piece] = pack
-        packs[pack, _PIECES] += 1
-        busy[lane] += delay(lane, piece) - _time(
-            groups, level, held[pack, TOKENS], held[pack, COST]
-        )
-        for column in range(2):
-            held[pack, column] += loads[piece, level, column]
-            lane_held[lane, column] += loads[piece, level, column]
-        busy[lane] += _time(groups, level, held[pack, TOKENS], held[pack, COST])
-        wave = packs[lane, _WAVE]
-        floors[wave] = max(floors[wave], busy[lane] if packs[pack, _PIECES] == 1 else 0.0)
-
-    def key(lane: int) -> float:
-        level = packs[lane, _LEVEL]
-        size = groups[level, RANKS]
-        room = groups[level, CAPACITY] * (len(packs) // lanes)
-        if rule == HAS_TIME:
-            return float(ceiling[lane] - busy[lane])
-        if rule == IS_FULLEST:
-            return float(lane_held[lane, TOKENS] - room)
-        room = min(room, ceiling[lane] * size / groups[level, RATE]) - lane_held[lane, TOKENS]
-        return float(ceiling[lane] - (lane_held[lane, COST] + room) / size)
-
-    def rank(lane: int, value: float) -> None:
-        keys[lane] = value
-        node = (leaves + lane) // 2
-        while node:
-            left, right = ranked[2 * node], ranked[2 * node + 1]
-            ranked[node] = left if keys[left] >= keys[right] else right
-            node //= 2
-
-    for piece in range(len(loads)):
-        if home[piece] >= 0:
-            add(piece, home[piece])
-            wave = packs[home[piece], _WAVE]
-            floors[wave] = max(floors[wave], busy[home[piece]])
-    piece, stale, rise = 0, True, _RISE
-    while piece < len(loads):
+    keys, ranked, depth = np.zeros(leaves), np.empty(2 * leaves, np.int64), len(b.packs) // lanes
+    resting, next_resting = np.empty(count + 1, np.int64), np.empty(lanes, np.int64)
+    for piece in range(count):
+        pack = b.home[piece]
+        if pack >= 0:
+            _add(b, piece, pack, pack % lanes)
+            wave = b.packs[pack, _WAVE]
+            b.floors[wave] = max(b.floors[wave], b.busy[pack])
+    piece, stale, rise = np.int64(0), True, _RISE  # a literal would compile the parts twice
+    while piece < count:
         if stale:
-            stale = False
-            for lane in range(lanes):
-                ceiling[lane] = max(floors[packs[lane, _WAVE]], levels[packs[lane, _WAVE]])
-                keys[lane] = key(lane)
-            for node in range(2 * leaves - 1, 0, -1):
-                ranked[node] = node - leaves
-                if node < leaves:
-                    left, right = ranked[2 * node], ranked[2 * node + 1]
-                    ranked[node] = left if keys[left] >= keys[right] else right
-            for later in range(piece, len(loads) + 1):
+            for lane in range(leaves):
+                keys[lane], ranked[leaves + lane] = -np.inf, lane
+                if lane < lanes:
+                    wave = b.packs[lane, _WAVE]
+                    b.ceiling[lane] = max(b.floors[wave], b.levels[wave])
+                    keys[lane] = _key(b, lane, depth)
+            for node in range(leaves - 1, 0, -1):
+                left, right = ranked[2 * node], ranked[2 * node + 1]
+                ranked[node] = left if keys[left] >= keys[right] else right
+            for later in range(piece, count + 1):
                 resting[later] = -1
-        if resting[piece] >= 0:
-            lane = resting[piece]
+        lane, stale = resting[piece], False
+        if lane >= 0:
             resting[piece] = next_resting[lane]
-            rank(lane, key(lane))
-            continue
-        if home[piece] >= 0:
+        elif b.home[piece] >= 0:
             piece += 1
             continue
-        lane = ranked[1]
-        if keys[lane] == -np.inf:  # every lane rests: take the one whose ceiling must rise least
-            excess = np.inf
-            for other in range(lanes):
-                time = choose(other, piece)[1]
-                if time - ceiling[other] < excess:
-                    lane, excess = other, time - ceiling[other]
-            if excess == np.inf:
-                return False
-            for wave in range(len(levels)):
-                levels[wave] *= 1 + rise
-            rise = min(1.25 * rise, 0.5)
-            pack, time = choose(lane, piece)
-            levels[packs[lane, _WAVE]] = max(levels[packs[lane, _WAVE]], time)
-            add(piece, pack)
-            stale = True
-            continue
-        pack, time = choose(lane, piece)
-        if time <= ceiling[lane]:
-            add(piece, pack)
-            rank(lane, key(lane))
-            continue
-        low, high = piece, len(loads)
-        while high - low > 1:
-            middle = (low + high) // 2
-            if choose(lane, middle)[1] <= ceiling[lane]:
-                high = middle
-            else:
-                low = middle
-        next_resting[lane], resting[high] = resting[high], lane
-        rank(lane, -np.inf)
+        else:
+            lane = ranked[1]
+            stale = keys[lane] == -np.inf  # every lane rests
+            if stale:
+                lane = _least_over(b, piece)
+                if lane < 0:
+                    return False
+            pack, time = _choose(b, lane, piece)
+            if stale:
+                for wave in range(len(b.levels)):
+                    b.levels[wave] *= 1 + rise
+                wave, rise = b.packs[lane, _WAVE], min(1.25 * rise, 0.5)
+                b.levels[wave] = max(b.levels[wave], time)
+            elif time > b.ceiling[lane]:
+                fits = _next_to_fit(b, lane, piece)
+                next_resting[lane], resting[fits] = resting[fits], lane
+                _rank(keys, ranked, lane, -np.inf)
+                continue
+            _add(b, piece, pack, lane)
+        _rank(keys, ranked, lane, _key(b, lane, depth))
     return True
 
 
-@kernel
+@part
+def _least_over(b: _Books, piece: int) -> int:
+    """The lane whose ceiling must rise least for the piece, or -1."""
+    lane, excess = -1, np.inf
+    for other in range(len(b.busy)):
+        over = _choose(b, other, piece)[1] - b.ceiling[other]
+        if over < excess:
+            lane, excess = other, over
+    return lane
+
+
+@part
+def _next_to_fit(b: _Books, lane: int, low: int) -> int:
+    """The first piece after `low` that the lane can take."""
+    high = len(b.loads)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if _choose(b, lane, middle)[1] <= b.ceiling[lane]:
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+@part
 def _occupy(loads: np.ndarray, groups: np.ndarray, packs: np.ndarray, home: np.ndarray) -> bool:
     """Give each empty pack the shortest piece that another can spare. True if some stay empty."""
     piece, empty = len(loads) - 1, False
@@ -418,7 +443,7 @@ def _occupy(loads: np.ndarray, groups: np.ndarray, packs: np.ndarray, home: np.n
     return empty
 
 
-@kernel
+@inner
 def _score(
     loads: np.ndarray,
     groups: np.ndarray,
@@ -436,12 +461,12 @@ def _score(
         level, wave = packs[pack, _LEVEL], packs[pack % lanes, _WAVE]
         tokens, cost = loads[piece, level, TOKENS], loads[piece, level, COST]
         if held[pack, TOKENS] == 0:
-            longest[wave] = max(longest[wave], _time(groups, level, tokens, cost))
+            longest[wave] = max(longest[wave], pack_time(groups, level, tokens, cost))
         held[pack, TOKENS] += tokens
         held[pack, COST] += cost
     for pack in range(len(packs)):
         level, wave = packs[pack, _LEVEL], packs[pack % lanes, _WAVE]
-        time = _time(groups, level, held[pack, TOKENS], held[pack, COST])
+        time = pack_time(groups, level, held[pack, TOKENS], held[pack, COST])
         busy[pack % lanes] += time
         slowest[wave] = max(slowest[wave], busy[pack % lanes])
         mean[wave] += time * groups[level, RANKS] / ranks
@@ -451,14 +476,15 @@ def _score(
     return score
 
 
-@kernel
+@inner
 def _emit(
     groups: np.ndarray, packs: np.ndarray, home: np.ndarray, placement: np.ndarray, first: int
 ) -> None:
-    starts = np.zeros(len(packs), np.int64)
+    starts = np.empty(len(packs), np.int64)
+    starts[0] = 0
     for pack in range(1, len(packs)):
-        if packs[pack, _WAVE] == packs[pack - 1, _WAVE]:
-            starts[pack] = starts[pack - 1] + int(groups[packs[pack - 1, _LEVEL], RANKS])
+        end = starts[pack - 1] + int(groups[packs[pack - 1, _LEVEL], RANKS])
+        starts[pack] = end if packs[pack, _WAVE] == packs[pack - 1, _WAVE] else 0
     for piece in range(len(home)):
         pack = home[piece]
         placement[WAVE, first + piece] = packs[pack, _WAVE]

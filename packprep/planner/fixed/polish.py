@@ -8,8 +8,8 @@ and exchange, and close in on the maxima, which leaves only the true time.
 
 import numpy as np
 
-from packprep.planner.fixed.tables import CAPACITY, COST, RANKS, RATE, TOKENS
-from packprep.planner.jit import inlined, kernel
+from packprep.planner.fixed.tables import CAPACITY, COST, RANKS, RATE, TOKENS, pack_time
+from packprep.planner.jit import inner, kernel, part, random_below
 from packprep.planner.placement import RANK, SIZE, WAVE
 
 _LEVEL, _WAVE, _RANK, _PIECES, _HEAD, _LANE = range(6)  # columns of `packs`
@@ -58,7 +58,7 @@ def polish_steps(
     return times
 
 
-@kernel
+@inner
 def _read(
     groups: np.ndarray,
     ranks: int,
@@ -95,18 +95,7 @@ def _read(
     return packs[:pack], home
 
 
-@inlined
-def _time(groups: np.ndarray, level: int, tokens: float, cost: float) -> float:
-    return float(max(cost, groups[level, RATE] * tokens) / groups[level, RANKS])
-
-
-@inlined
-def _below(state: np.uint64, limit: int) -> tuple[np.uint64, int]:
-    state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return state, int(np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
-
-
-@kernel
+@inner
 def _polish(
     loads: np.ndarray,
     groups: np.ndarray,
@@ -148,15 +137,15 @@ def _polish(
                 active += 1
         for _ in range(min(len(packs), count, max(count // 12, 85)) if active else 0):
             # Of two random packs, the slower gives and the quicker takes.
-            state, i = _below(state, active)
-            state, j = _below(state, active)
+            state, i = random_below(state, active)
+            state, j = random_below(state, active)
             a = slow[i if excess[packs[slow[i], _LANE]] > excess[packs[slow[j], _LANE]] else j]
-            state, i = _below(state, len(packs))
-            state, j = _below(state, len(packs))
+            state, i = random_below(state, len(packs))
+            state, j = random_below(state, len(packs))
             b = i if excess[packs[i, _LANE]] < excess[packs[j, _LANE]] else j
             if a == b or excess[packs[a, _LANE]] <= 0:
                 continue
-            state, kind = _below(state, len(_BULK))
+            state, kind = random_below(state, len(_BULK))
             bulk, extra, added = _BULK[kind], _EXTRA[kind], -1
             for side in range(2):
                 pack, other = (b, a) if side else (a, b)
@@ -165,7 +154,7 @@ def _polish(
                     members[side, i], piece = piece, following[piece]
                 own = -1
                 if side == extra and pieces:
-                    state, i = _below(state, pieces)
+                    state, i = random_below(state, pieces)
                     own = added = members[side, i]
                 levels = packs[pack, _LEVEL], packs[other, _LEVEL]
                 _list_offers(loads, members, side, pieces, levels, side == bulk, own, offers)
@@ -182,7 +171,7 @@ def _polish(
     return least
 
 
-@kernel
+@part
 def _set_marks(
     groups: np.ndarray,
     ranks: int,
@@ -201,7 +190,7 @@ def _set_marks(
         excess[lane] = 0.0
     for pack in range(len(packs)):
         level = packs[pack, _LEVEL]
-        own = _time(groups, level, held[pack, TOKENS], held[pack, COST])
+        own = pack_time(groups, level, held[pack, TOKENS], held[pack, COST])
         excess[packs[pack, _LANE]] += own
         work += own * groups[level, RANKS]
     wanted = depth * work / (packs[lanes - 1, _WAVE] + 1)
@@ -228,7 +217,7 @@ def _set_marks(
     return time
 
 
-@inlined
+@part
 def _list_offers(
     loads: np.ndarray,
     members: np.ndarray,
@@ -254,7 +243,7 @@ def _list_offers(
             offers[side, i + 1, 2 + column] = offers[side, base, 2 + column] + new * arrives
 
 
-@inlined
+@part
 def _best_trade(
     groups: np.ndarray,
     slots: int,
@@ -304,7 +293,7 @@ def _best_trade(
     return gives, takes
 
 
-@inlined
+@part
 def _relink(
     loads: np.ndarray,
     groups: np.ndarray,
@@ -320,7 +309,7 @@ def _relink(
     """Bring two packs' books up to date with `home`, by merging their former `members`."""
     count_a, count_b = packs[a, _PIECES], packs[b, _PIECES]
     for pack in (a, b):
-        time = _time(groups, packs[pack, _LEVEL], held[pack, TOKENS], held[pack, COST])
+        time = pack_time(groups, packs[pack, _LEVEL], held[pack, TOKENS], held[pack, COST])
         excess[packs[pack, _LANE]] -= time
         packs[pack, _HEAD], packs[pack, _PIECES], held[pack, TOKENS], held[pack, COST] = -1, 0, 0, 0
     while count_a or count_b:
@@ -336,5 +325,5 @@ def _relink(
         for column in range(2):
             held[pack, column] += loads[piece, packs[pack, _LEVEL], column]
     for pack in (a, b):
-        time = _time(groups, packs[pack, _LEVEL], held[pack, TOKENS], held[pack, COST])
+        time = pack_time(groups, packs[pack, _LEVEL], held[pack, TOKENS], held[pack, COST])
         excess[packs[pack, _LANE]] += time

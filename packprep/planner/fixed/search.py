@@ -23,8 +23,9 @@ def search(tables: Tables, start: np.ndarray, fewest: np.ndarray, config: PlanCo
     drafts = np.empty((5 if small else 3 if config.dynamic_cp else 2, *start.shape), np.int32)
     drafts[-1] = start
     recipes, no_shape = _recipes(config), np.empty(0)
-    scores = draft_steps(
-        *tables.arguments, by_rank, no_shape, 0.0, ranges, multiple, recipes, drafts[:-1]
+    scores = np.full((len(fewest), len(drafts) - 1), np.inf)
+    draft_steps(
+        *tables.arguments, by_rank, no_shape, 0.0, ranges, multiple, recipes, drafts[:-1], scores
     )
 
     def polish(placement: np.ndarray, rounds: np.ndarray) -> np.ndarray:

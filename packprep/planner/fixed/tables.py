@@ -7,6 +7,7 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.cost import piece_costs
+from packprep.planner.jit import part
 from packprep.planner.placement import Batches
 
 # Columns of `Tables.loads`. A pack takes max(COST, RATE * TOKENS) / RANKS plus the launch cost.
@@ -61,6 +62,13 @@ class Tables:
         result = np.empty_like(placement)
         result[:, self.order] = placement
         return result
+
+
+@part
+def pack_time(groups: np.ndarray, level: int, tokens: float, cost: float) -> float:
+    """Without the launch cost."""
+    time: float = max(cost, groups[level, RATE] * tokens) / groups[level, RANKS]
+    return time
 
 
 def _groups(config: PlanConfig) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 
 from packprep.config import PlanConfig
 from packprep.planner.fixed.tables import CAPACITY, COST, RANKS, RATE, TOKENS, Tables
-from packprep.planner.jit import inlined, kernel
+from packprep.planner.jit import kernel, random_below
 from packprep.planner.placement import RANK, WAVE
 from packprep.simulator import pipeline_order
 
@@ -23,12 +23,6 @@ def tune_pipelines(
         steps = np.flatnonzero(waves == count)
         _tune(*tables.arguments, steps, count, passes, order.share, own, placement, times)
     return times
-
-
-@inlined
-def _below(state: np.uint64, limit: int) -> tuple[np.uint64, int]:
-    state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return state, int(np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
 
 
 @kernel
@@ -87,15 +81,15 @@ def _tune(
         for _ in range(tries):
             x = lane_a = -1
             for _ in range(min(lanes, 4)):  # a piece of a slow pipeline, more often a long one
-                state, piece = _below(state, count)
-                state, other = _below(state, count)
+                state, piece = random_below(state, count)
+                state, other = random_below(state, count)
                 piece = first + min(piece, other)
                 if x < 0 or finish[seat[home[piece]] // waves] > finish[lane_a]:
                     x, lane_a = piece, seat[home[piece]] // waves
-            state, kind = _below(state, 3 if slots > 1 else 1)
-            state, place = _below(state, len(held))
-            state, y = _below(state, first + count - x)
-            state, near = _below(state, 3)
+            state, kind = random_below(state, 3 if slots > 1 else 1)
+            state, place = random_below(state, len(held))
+            state, y = random_below(state, first + count - x)
+            state, near = random_below(state, 3)
             y += x
             a, b = home[x], home[y] if kind == 1 else seated[place]
             if near == 0 and kind != 1:
