@@ -202,7 +202,7 @@ def _lay_out(
     counts = np.zeros((waves, len(groups)), np.int64)
     open_wave, opened = 0, 0
     # Where the ranks have an odd factor, all of them are far more than the next group. Pieces that
-    # cannot hide that much exchange go there only if they must, and then share the wave.
+    # cannot hide that much exchange go there only if they must. All that must share one wave.
     leap = top > 0 and groups[top, RANKS] > 2 * groups[top - 1, RANKS]
     shared, shared_tokens, shared_pieces = -1, 0.0, 0
     for i in range(len(loads)):
@@ -212,7 +212,7 @@ def _lay_out(
         wasteful = leap and groups[top, RATE] * tokens > 2 * loads[opened, top, COST]
         fits_below = loads[opened, top - 1, TOKENS] <= groups[top - 1, CAPACITY]
         room = shared >= 0 and shared_tokens + tokens <= groups[top, CAPACITY]
-        if wasteful and not fits_below and room and shared_pieces < slots:
+        if leap and not fits_below and room and shared_pieces < slots:
             home[opened], opened = shared, opened + 1
             shared_tokens, shared_pieces = shared_tokens + tokens, shared_pieces + 1
             continue
@@ -223,10 +223,8 @@ def _lay_out(
             ceiling = leeway * max(floors[wave], levels[wave] / _LOWER)
             for level in range(least, top if wasteful and fits_below else top + 1):
                 own, cost = loads[opened, level, TOKENS], loads[opened, level, COST]
-                if (
-                    own <= groups[level, CAPACITY]
-                    and pack_time(groups, level, own, cost) <= ceiling
-                ):
+                time = pack_time(groups, level, own, cost)
+                if own <= groups[level, CAPACITY] and time <= ceiling:
                     break
             if groups[level, RANKS] <= free[wave]:
                 if level > least:
@@ -294,9 +292,8 @@ def _choose(b: _Books, lane: int, piece: int) -> tuple[int, float]:
     if chosen < 0:
         return chosen, np.inf
     own_tokens, own_cost = held[chosen, TOKENS], held[chosen, COST]
-    after = pack_time(b.groups, level, own_tokens + tokens, own_cost + cost) + _delay(
-        b, lane, piece
-    )
+    after = pack_time(b.groups, level, own_tokens + tokens, own_cost + cost)
+    after += _delay(b, lane, piece)
     return chosen, b.busy[lane] + after - pack_time(b.groups, level, own_tokens, own_cost)
 
 
@@ -386,10 +383,10 @@ def _fill(b: _Books) -> bool:
                 lane = _least_over(b, piece)
                 if lane < 0:
                     return False
-            pack, time = _choose(b, lane, piece)
-            if stale:
                 for wave in range(len(b.levels)):
                     b.levels[wave] *= 1 + rise
+            pack, time = _choose(b, lane, piece)
+            if stale:
                 wave, rise = b.packs[lane, _WAVE], min(1.25 * rise, 0.5)
                 b.levels[wave] = max(b.levels[wave], time)
             elif time > b.ceiling[lane]:
