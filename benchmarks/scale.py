@@ -31,7 +31,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 def measure(*arguments: str | Path) -> tuple[float, float]:
     """Seconds, and gigabytes of resident memory."""
-    command = [sys.executable, "-c", MEASURE, Path(sys.executable).with_name("packprep")]
+    command = [sys.executable, "-c", MEASURE, str(Path(sys.executable).with_name("packprep"))]
     start = time.perf_counter()
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:

@@ -30,7 +30,7 @@ def plan_balanced(
         <= (1 + gain) * _run_time(np.sort(steps.times), config)
     ):
         mixed = _plan(lengths, config, MIXED, workers, whole)
-        packs, steps = min((packs, steps), mixed, key=lambda plan: _demerit(*plan, config))
+        packs, steps = min((packs, steps), mixed, key=lambda plan: _demerit(config, *plan))
     return packs.select(steps.packs, workers), steps.within_limit
 
 
@@ -42,7 +42,7 @@ def _plan(
     return packs, form_steps(packs, config, workers)
 
 
-def _demerit(packs: Packs, steps: Steps, config: PlanConfig) -> tuple[bool, float]:
+def _demerit(config: PlanConfig, packs: Packs, steps: Steps) -> tuple[bool, float]:
     """The time is by the token, since two plans may have left out different pieces."""
     tokens = int(packs.lengths.sum(dtype=np.int64))
     return not steps.within_limit, _run_time(steps.times[steps.packs], config) / tokens

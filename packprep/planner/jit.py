@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped, unused-ignore]
 from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 

@@ -1,6 +1,7 @@
 """From pieces to full packs, one cache-sized window at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,8 @@ def _fill(
     by_size = np.zeros((4, sizes.max() + 1), np.uint32)
     by_piece = np.empty((2, len(sizes)), np.uint32)
     order, bounds = np.empty(len(sizes), np.int64), np.empty(len(sizes) + 1, np.int64)
-    count = _fill_packs(sizes, capacity, slots, method, seed, *by_size, *by_piece, order, bounds)
+    tables = *by_size, *by_piece, order, bounds
+    count = _fill_packs(sizes, capacity, slots, method, seed, *tables)
     return order, bounds[: count + 1]
 
 
@@ -118,7 +120,7 @@ def _draw(
         count += pieces[run] < len(lengths)
     for i in range(count):
         if i + _AHEAD < count:
-            prefetch(lengths, np.int64(pieces[i + _AHEAD]))
+            prefetch(lengths, int(np.int64(pieces[i + _AHEAD])))
         state, j = random_below(state, i + 1)
         piece, drawn[i] = pieces[i], drawn[j]
         pieces[i], pieces[j], drawn[j] = pieces[j], piece, lengths[piece]
@@ -126,7 +128,7 @@ def _draw(
 
 
 @part
-def _longest_fit(below: np.ndarray, room: int) -> np.uint32:
+def _longest_fit(below: np.ndarray, room: int) -> Any:
     """The largest size left that is at most `room`, or 0. `below` is a union-find over sizes."""
     size = np.uint32(room if room < len(below) else len(below) - 1)
     while below[size] != size:
@@ -160,12 +162,13 @@ def _fill_packs(
     the random draws: it has `left[s] + stale[s]` entries of size s, and sheds stale ones as it
     meets them.
     """
+    size: Any  # unsigned, since such an index is not checked for counting from the end
     total, tokens, squares = len(sizes), 0, 0.0
     for i in range(total):
         size = pool[i] = np.uint32(sizes[i])
         following[i], first[size] = first[size], i
         left[size] += 1
-        tokens += size
+        tokens += sizes[i]
         squares += float(size) * size
     for i in range(1, len(below)):
         below[i] = i if left[i] else below[i - 1]

@@ -37,7 +37,7 @@ class Pieces:
         ]
         return Pieces(
             np.concatenate([part.lengths for part in parts]),
-            np.concatenate([part.sample_ids for part in parts]),  # type: ignore[arg-type]
+            np.concatenate([part.sample_ids for part in parts]),
             None if all(own is None for own in offsets) else np.concatenate(filled),
         )
 

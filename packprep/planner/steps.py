@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from operator import call
+from typing import Any
 
 import numpy as np
 
@@ -44,8 +44,8 @@ def form_steps(packs: Packs, config: PlanConfig, workers: int) -> Steps:
         times = packs.times(config)
         grid, lean, holds = by_time(times, config), np.arange(steps), True
     else:
-        measures = partial(packs.times, config), partial(_mix_and_limit, packs, config)
-        times, (mix, limit) = run_tasks(call, measures, workers)
+        measures: Any = partial(packs.times, config), partial(_mix_and_limit, packs, config)
+        times, (mix, limit) = run_tasks(lambda measure: measure(), measures, workers)
         grid, lean, holds = _arrange_blocks(packs, times, mix, limit, config, workers)
     return Steps(_shuffle(grid, lean, config).ravel(), times, holds)
 

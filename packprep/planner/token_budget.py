@@ -29,6 +29,8 @@ from packprep.workers import run_tasks
 # Regrouping needs some room to spare. Less fill must be clearly quicker to be chosen.
 _FILLS = 0.995, 0.985, 0.96, 0.9
 _PRICE_OF_ROOM = 0.15  # the share of time that a share of fill must save
+# Drift over the limit is accepted, with a warning, only where keeping it would be far slower.
+_PRICE_OF_DRIFT, _DEAREST = 10, 4
 _TRIAL_STEPS = 16
 _AHEAD = 2  # workers' worth of chunks on a cluster: their results wait in the driver's memory
 
@@ -45,8 +47,8 @@ def plan_token_budget(
     ahead = min(workers, _AHEAD) if executor else 1
     rest: list[Pieces] = []
     for together in [1] * count if config.no_shuffle else [count - 1, 1]:
-        tasks = map(partial(Chunk.after, earlier=rest), islice(chunks, together))
-        rest, tasks = [], filter(lambda chunk: len(chunk.pieces), tasks)
+        joined = map(partial(Chunk.after, earlier=rest), islice(chunks, together))
+        rest, tasks = [], filter(lambda chunk: len(chunk.pieces), joined)
         for schedule, within_limit, left in run_tasks(work, tasks, ahead, executor=executor):
             rest.append(left)
             # A curriculum has few packs to choose a wave from, so its pieces are moved too.
@@ -118,10 +120,9 @@ def _best_base(lengths: np.ndarray, config: PlanConfig, workers: int) -> tuple[i
     """The size and the fill that regroup best in a few steps, timed as if waves waited."""
     plain = replace(config, pp=1, vpp=1, sync=None)
 
-    def time(size: int, fill: float) -> tuple[bool, float]:
-        """First, whether the drift is over its limit."""
+    def time(size: int, fill: float) -> float:
         schedule, within_limit = _in_groups_of(size, fill, lengths, plain, workers, True)
-        strays = not within_limit and measure_drift(schedule)[0] > config.max_drift
+        excess = 0 if within_limit else max(measure_drift(schedule)[0] / config.max_drift - 1, 0)
         steps = np.arange(0, schedule.steps, -(-schedule.steps // _TRIAL_STEPS))
         trial = select_packs(schedule, np.flatnonzero(np.isin(schedule.step, steps)))
         trial = _improve(replace(trial, step=np.searchsorted(steps, trial.step)), plain, workers)
@@ -129,7 +130,9 @@ def _best_base(lengths: np.ndarray, config: PlanConfig, workers: int) -> tuple[i
         room = schedule.steps * plain.packs_per_step * plain.seq_len
         unused = 1 - int(lengths.sum(dtype=np.int64)) / room
         per_work = math.fsum(simulate(trial, plain).steps) / work
-        return strays, per_work * (1 + _PRICE_OF_ROOM * unused)
+        return (
+            per_work * (1 + _PRICE_OF_ROOM * unused) * min(1 + _PRICE_OF_DRIFT * excess, _DEAREST)
+        )
 
     least, size = min((time(size, 1), size) for size in base_sizes(lengths, config))
     return size, -min((least, -1.0), *((time(size, fill), -fill) for fill in _FILLS))[1]

@@ -356,7 +356,7 @@ def _fill(b: _Books) -> bool:
             _add(b, piece, pack, pack % lanes)
             wave = b.packs[pack, _WAVE]
             b.floors[wave] = max(b.floors[wave], b.busy[pack])
-    piece, stale, rise = np.int64(0), True, _RISE  # a literal would compile the parts twice
+    piece, stale, rise = int(np.int64(0)), True, _RISE  # a literal compiles the parts twice
     while piece < count:
         if stale:
             for lane in range(leaves):
