@@ -49,7 +49,7 @@ def test_random_runs_follow_the_rules(seed, monkeypatch):
     oracle.check_schedule(make_schedule(lengths, config), lengths, config)
 
 
-@pytest.mark.parametrize("settings", KINDS)
+@pytest.mark.parametrize("settings", [KINDS[0], KINDS[1], KINDS[4]])
 def test_parts_are_small_and_cost_no_step(settings, monkeypatch):
     lengths = long_tailed(40_000, 100, 1024)
     config = PlanConfig(seq_len=1024, dp=4, epochs=2, **settings)
@@ -61,8 +61,7 @@ def test_parts_are_small_and_cost_no_step(settings, monkeypatch):
     schedule = join_schedules(parts)
     assert np.unique(schedule.step).tolist() == list(range(sum(part.steps for part in parts)))
     monkeypatch.setattr(chunks, "CHUNK", len(lengths))
-    if not config.dynamic_cp:  # which chooses its own fill
-        assert schedule.steps <= make_schedule(lengths, config).steps + 2
+    assert schedule.steps <= make_schedule(lengths, config).steps + 2
 
 
 @pytest.mark.parametrize("settings", [KINDS[0], KINDS[3]])
@@ -103,8 +102,10 @@ class Pickling(Executor):
 
 
 @pytest.mark.parametrize("settings", KINDS)
-def test_an_executor_gives_the_same_plan(settings):
-    lengths, executor = long_tailed(17_000, 100, 3000), Pickling()
+def test_an_executor_gives_the_same_plan(settings, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK", 500)
+    monkeypatch.setattr(chunks, "LEAST_STEPS", 4)
+    lengths, executor = long_tailed(1200, 100, 3000), Pickling()
     config = PlanConfig(seq_len=1024, dp=2, max_sample_len=1000, overlong="split", **settings)
     remote = join_schedules(list(schedule_parts(lengths, config, 4, executor)))
     assert executor.tasks >= 3

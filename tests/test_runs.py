@@ -13,6 +13,7 @@ from packprep import ConfigError, PackedReader, PlanConfig, build, make_schedule
 from packprep.model_cost import ModelCost
 from packprep.planner.in_order import in_order_schedule
 from packprep.report.stats import measure
+from packprep.schedule import join_schedules, select_packs
 from packprep.simulator import simulate
 
 WINDOWED = ModelCost(name="test", crossover=200.0, windows=((16, 0.5), (100, 0.25)))
@@ -174,12 +175,12 @@ def test_each_epoch_has_every_sample_in_a_new_order(steps, cli):
     ],
 )
 def test_verify_checks_each_epoch_and_step(column, places, values, message, cli, monkeypatch):
-    def wrong(*arguments, right=build.make_schedule, **keywords):
-        schedule = right(*arguments, **keywords)
+    def wrong(*arguments, right=build.schedule_parts):
+        schedule = join_schedules(list(right(*arguments)))
         getattr(schedule, column)[places] = values
-        return schedule
+        yield from (select_packs(schedule, packs) for packs in np.split(np.arange(8), 2))
 
-    monkeypatch.setattr(build, "make_schedule", wrong)
+    monkeypatch.setattr(build, "schedule_parts", wrong)
     np.save("lengths.npy", [8] * 4)
     config = PlanConfig(seq_len=8, dp=2, global_batch_size=2, epochs=2, lengths=True)
     build.make_plan("lengths.npy", "plan", replace(config, scheduler="unpacked", no_shuffle=True))
