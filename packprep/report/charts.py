@@ -121,7 +121,7 @@ def _mix_chart(
     cells = np.repeat(np.arange(len(chosen)) * len(legend), sample.sizes[chosen]) + kinds[pieces]
     held = np.bincount(cells, sample.lengths[pieces], len(chosen) * len(legend))
     tops = np.cumsum(held.reshape(len(chosen), -1), axis=1)
-    tops /= np.maximum(tops[:, -1:], 1)
+    tops = tops / np.maximum(tops[:, -1:], 1)
     canvas = Canvas(title, legend, 150)
     canvas.y_axis("share of its tokens", 1, ticks(1, percent))
     some = f" ({len(chosen):,} single steps are shown)" * (len(chosen) < survey.steps)

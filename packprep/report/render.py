@@ -118,7 +118,8 @@ def source_rows(config: PlanConfig, stats: Stats) -> Rows:
 
 def worst_rows(manifest: Manifest, stats: Stats) -> Rows:
     mean = stats.time / manifest.counts.steps
-    return [("step", "balance", "time/mean", "tokens", "longest piece")] + [
+    rows: Rows = [("step", "balance", "time/mean", "tokens", "longest piece")]
+    return rows + [
         (
             str(step.step),
             f"{step.balance:.2%}",

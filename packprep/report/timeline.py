@@ -12,6 +12,7 @@ from packprep.errors import ConfigError
 from packprep.ragged import row_maxima, row_sums
 from packprep.report.charts import BLUE, IDLE, PALE, Bands
 from packprep.report.svg import INK, MUTED, RIGHT, Canvas, Chart, ticks, whole
+from packprep.scan_config import is_number
 from packprep.simulator import group_leads, pass_ends, pipeline_order, simulate
 from packprep.store.plan import Plan
 from packprep.wording import counted
@@ -37,9 +38,9 @@ class Row:
 class Timeline:
     def __init__(self, plan: Plan, step: int) -> None:
         steps = plan.manifest.counts.steps
-        if not isinstance(step, Integral) or not 0 <= step < steps:
+        if not is_number(step, Integral) or not 0 <= step < steps:
             raise ConfigError(f"The plan has no step {step!r}. Choose one from 0 to {steps - 1}.")
-        self.step, self.config = step, plan.manifest.settings
+        self.step, self.config = int(step), plan.manifest.settings
         self.schedule = schedule = plan.step(step, None).schedule
         config, timing = self.config, simulate(schedule, self.config)
         self.time = float(timing.steps[0])
