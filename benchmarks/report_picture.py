@@ -11,7 +11,7 @@ from packprep.report.svg import INK, WIDTH
 
 CAPTIONS = {
     "dp_balanced": "Megatron-LM's dp_balanced, on made-up lengths with a long tail",
-    "balanced": "packprep, on the same samples",
+    "balanced": "packprep, on the same samples and its own time axis",
 }
 STEP = 0
 HEIGHT = 350  # of a chart and its caption
@@ -21,7 +21,7 @@ def main() -> None:
     parts, times = [], []
     with tempfile.TemporaryDirectory() as name:
         lengths = Path(name, "lengths.npy")
-        drawn = np.random.default_rng(0).lognormal(7.3, 1.1, 1024)
+        drawn = np.random.default_rng(0).lognormal(7.3, 0.9, 16384)
         np.save(lengths, drawn.astype(int).clip(1, 32768))
         for i, (scheduler, caption) in enumerate(CAPTIONS.items()):
             config = PlanConfig(

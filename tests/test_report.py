@@ -147,6 +147,7 @@ def test_the_mix_of_sources_agrees_with_a_plain_count(unit, cli):
             {"dynamic_cp", "micro_batches", "max_drift", "max_sample_len"},
         ),
         (300, 3000, {"seq_len": 8192, "dp": 2, "pp": 4}, "bubble", {"micro_batches", "vpp"}),
+        (50, 30, {"seq_len": 4096, "dp": 2}, "only 1 step", {"micro_batches"}),
         (50, 3000, {"seq_len": 512, "dp": 2}, "fixed cost", {"seq_len"}),
         (60, 9000, {"seq_len": 32768, "cp": 8}, "exchange", {"dynamic_cp", "seq_len"}),
         (
@@ -184,3 +185,9 @@ def test_advised_flags_run_and_keep_what_was_cut_as_it_was(cli):
 def test_a_good_plan_gets_no_advice():
     planned(long_tailed(5000, 900, 32768), seq_len=32768, dp=2)
     assert inspect_plan("plan").figures["advice"] == []
+
+
+def test_advice_is_finite_where_interleaving_adds_waves_that_the_tokens_do_not_need():
+    planned([9, 5, 7] * 20, seq_len=512, dp=3, pp=3, global_batch_size=7)
+    with np.errstate(all="raise"):
+        assert all(0 < own["gain"] < 9 for own in inspect_plan("plan").figures["advice"])

@@ -17,6 +17,7 @@ from packprep.wording import counted
 NOTABLE = 0.02  # a smaller loss or gain is not worth a sentence
 
 _FEW = 0.01  # the share of the pieces that may be advised to be split
+_FEWEST_STEPS = 4
 _LARGER_STEPS = "Each step is twice as large, which changes training."
 
 
@@ -74,6 +75,13 @@ def advise(stats: Stats, survey: Survey) -> list[Advice]:
 
 def _remedies(stats: Stats, survey: Survey) -> Iterator[_Remedy]:
     config, shares = survey.config, stats.time_shares
+    if config.waves and survey.steps // config.epochs < _FEWEST_STEPS:
+        # The half-empty last step decides the time, which the bound does not foresee.
+        if config.waves > 1:
+            steps = counted(survey.steps // config.epochs, "step")
+            cause = f"The corpus makes only {steps}, whose packs are {stats.fill:.1%} full."
+            yield _Remedy(cause, {"micro_batches": config.waves // 2}, "Steps are smaller.")
+        return
     if config.scheduler != "balanced":  # the other estimates hold only for ours
         cause = f"The scheduler's plan takes {stats.above_bound:.0%} longer than the bound."
         price = "Each step keeps its samples." if config.global_batch_size else "Steps hold more."
@@ -83,9 +91,7 @@ def _remedies(stats: Stats, survey: Survey) -> Iterator[_Remedy]:
     waits = max(shares.waiting, stats.drift_cost) >= NOTABLE
     waiting = _cause_of_waiting(stats, config)
     exchange = f"The CP exchange and its padding take {sharing:.1%} of the time."
-    # A wave with one piece a pack and a piece for each rank leaves nothing to regroup.
-    regroups = not config.dynamic_cp and config.max_samples_per_pack != 1
-    if regroups and (waits or sharing >= NOTABLE):
+    if _can_regroup(survey) and (waits or sharing >= NOTABLE):
         cause = waiting if shares.waiting > sharing else exchange
         yield _Remedy(cause, {"dynamic_cp": True}, "The trainer must support it.", closes_gap=0.95)
     if waits:
@@ -99,6 +105,14 @@ def _remedies(stats: Stats, survey: Survey) -> Iterator[_Remedy]:
         yield _Remedy(cause, {"vpp": 2 * config.vpp}, "Stages exchange twice as many activations.")
     if shares.launch >= 2 * NOTABLE:
         yield from _fuller_packs(stats, survey)
+
+
+def _can_regroup(survey: Survey) -> bool:
+    """Not where a limit keeps packs from merging, nor where padding would undo the gain."""
+    config = survey.config
+    on_each_rank = survey.tokens / survey.waves / config.ranks
+    roomy = on_each_rank >= 8 * max(config.pad_multiple, 8)
+    return roomy and not config.dynamic_cp and not config.max_samples_per_pack
 
 
 def _cause_of_waiting(stats: Stats, config: PlanConfig) -> str:
@@ -137,7 +151,7 @@ def _against_waiting(cause: str, survey: Survey) -> Iterator[_Remedy]:
 
 def _larger_steps(cause: str, survey: Survey) -> Iterator[_Remedy]:
     config = survey.config
-    if survey.steps // config.epochs < 4:
+    if survey.steps // config.epochs < _FEWEST_STEPS:
         return
     if config.global_batch_size:
         yield _Remedy(cause, {"global_batch_size": 2 * config.global_batch_size}, _LARGER_STEPS)

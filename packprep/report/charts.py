@@ -120,8 +120,8 @@ def _mix_chart(
     chosen, pieces = sample.spread(COLUMNS)
     cells = np.repeat(np.arange(len(chosen)) * len(legend), sample.sizes[chosen]) + kinds[pieces]
     held = np.bincount(cells, sample.lengths[pieces], len(chosen) * len(legend))
-    tops = np.cumsum(held.reshape(len(chosen), -1), axis=1)
-    tops = tops / np.maximum(tops[:, -1:], 1)
+    sums = np.cumsum(held.reshape(len(chosen), -1), axis=1)
+    tops = sums / np.maximum(sums[:, -1:], 1)
     canvas = Canvas(title, legend, 150)
     canvas.y_axis("share of its tokens", 1, ticks(1, percent))
     some = f" ({len(chosen):,} single steps are shown)" * (len(chosen) < survey.steps)

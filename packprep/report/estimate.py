@@ -53,7 +53,7 @@ class Workload:
         if config.pp > 1:  # the planner adds waves until their launch outweighs the bubble
             launch = max(config.launch_cost, 1e-9)
             fewest = least_waves(lengths, bounds, config)
-            work = least_times(lengths, bounds, flat) - launch * fewest
+            work = least_times(lengths, bounds, replace(flat, launch_cost=0))
             most = np.diff(bounds) / config.dp
             waves = np.maximum(fewest, np.minimum(np.sqrt(later * work / launch), most))
             least = np.maximum(least, (work + launch * waves) * (1 + later / waves) / config.pp)
