@@ -95,11 +95,7 @@ class Plan:
     def parts(self, first_step: int = 0) -> Iterator[Schedule]:
         """The packs of each shard, from the one that holds this step. No token is read."""
         for number in range(self._shard_of(first_step), len(self.manifest.shards)):
-            shard = self.shard(number)
-            shard.check_order()
-            batches = shard.layouts(range(len(shard))).values()
-            # Joining copies, which lets go of the shard's mapping.
-            yield join_schedules([rows.schedule for rows in batches])
+            yield ShardFile(self.folder, self.manifest.shards[number], self.manifest).schedule()
 
     def peak_pieces(self) -> int:
         """The most pieces in a pack. A manifest of version 1 does not say."""

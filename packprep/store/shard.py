@@ -11,6 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from packprep.ragged import bounds_of, row_sums
+from packprep.schedule import Schedule, join_schedules
 from packprep.store.checksums import index_checksum
 from packprep.store.files import file_size, is_remote, map_file
 from packprep.store.manifest import PACKS, Manifest, Shard, damaged, unreachable
@@ -73,6 +74,11 @@ class ShardFile:
             require(new_step | follows, "it is out of order")
             ends_step = np.append(new_step[1:], True)
             require(~ends_step | whole, "its step has a wrong number of micro-batches")
+
+    def schedule(self) -> Schedule:
+        """All its packs, as a copy that does not keep the file mapped."""
+        self.check_order()
+        return join_schedules([rows.schedule for rows in self.layouts(range(len(self))).values()])
 
     def layouts(self, numbers: Sequence[int]) -> dict[int, Rows]:
         """Of some record batches, fetched together. No token is touched."""
