@@ -1,10 +1,13 @@
 """Kept columns reach every batch, at the slots whose labels they belong to."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from corpora import masked_rows, write_arrow
 
-from packprep import CorpusError, PackedReader, PlanConfig, make_plan
+from packprep import ConfigError, CorpusError, PackedReader, PlanConfig, make_plan
+from packprep.runtime import wrap_data_iterator
 
 
 def weight(sample, position):
@@ -87,6 +90,11 @@ def test_samples_without_them_are_refused(change):
     samples = [row | change if change else row["input_ids"] for row in ROWS]
     with pytest.raises(CorpusError, match=r"samples\[\d+\].*weight"):
         PackedReader(plan(), reroute=True, samples=samples)[0]
+
+
+def test_megatrons_loop_refuses_them():
+    with pytest.raises(ConfigError, match="keeps the column weight"):
+        wrap_data_iterator(PackedReader(plan()), SimpleNamespace(calculate_per_token_loss=True), 1)
 
 
 def test_an_export_says_that_it_drops_them(cli):

@@ -30,8 +30,8 @@ def next_planned_step(
     if (position["step"] if index is None else index) >= len(reader):
         _loops.pop(reader, None)
         raise PlanError(
-            f"The plan has only {len(reader):,} steps. Set --train-iters to that, or plan more "
-            "--epochs."
+            f"The plan has only {len(reader):,} steps. Set --train-iters to that, or plan a "
+            "longer run."
         )
     if index is not None:
         reader.load_state_dict(position | {"step": index})
@@ -66,6 +66,11 @@ def _check(reader: PackedReader, config: Any, job: Job) -> dict[str, Any]:
     if (size_of(job.dp_cp), rank_in(job.dp_cp)) != (run.ranks, reader._feed.rank):
         found.append(
             "The reader's ranks are not Megatron's. Pass groups=ParallelGroups.from_megatron()."
+        )
+    if run.keep_columns:
+        found.append(
+            f"The plan keeps the column {run.keep_columns[0]}, which Megatron's loss would ignore. "
+            "Use batch.extras in a loop of your own, or plan without --keep-column."
         )
     settings = [
         ("pipeline_model_parallel_size", "--pp", run.pp, size_of(job.pp)),
