@@ -1,6 +1,6 @@
 """Time and peak memory of `plan --lengths`, `inspect` and `verify`, each as a whole process.
 
-They run on --samples lengths and on a tenth of them. Exits 1 if a target is missed.
+They run on --samples lengths, and on ten copies of them. Exits 1 if a target is missed.
 """
 
 import os
@@ -60,7 +60,7 @@ def run(lengths: np.ndarray, config: PlanConfig, folder: Path) -> dict[str, tupl
 
 
 def main() -> None:
-    parser = case_parser(__doc__, 200_000_000)
+    parser = case_parser(__doc__, 20_000_000)
     parser.add_argument("--folder", help="for the plan, which takes about 30 bytes a sample")
     arguments, holds = parser.parse_args(), True
     for name, lengths, config in read_cases(arguments):
@@ -68,10 +68,10 @@ def main() -> None:
         lengths, seconds = lengths.astype(np.int32), []
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             run(lengths[:100_000], config, Path(folder))  # compiles the kernels
-            for count in len(lengths) // 10, len(lengths):
-                found = run(lengths[:count], config, Path(folder))
+            for copies in 1, 10:
+                found = run(np.tile(lengths, copies), config, Path(folder))
                 cells = (f"{key} {took:6.1f} s {gb:4.2f} GB" for key, (took, gb) in found.items())
-                print(f"  {count:>13,}   " + "   ".join(cells), flush=True)
+                print(f"  {copies * len(lengths):>13,}   " + "   ".join(cells), flush=True)
                 holds &= all(found[command][1] < most for command, most in MOST_GB.items())
                 seconds.append(found["plan"][0])
         print(f"  Ten times the lengths take {seconds[1] / seconds[0]:.1f} times as long to plan.")

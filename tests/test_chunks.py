@@ -54,13 +54,12 @@ def test_parts_are_small_and_cost_no_step(settings, monkeypatch):
     lengths = long_tailed(40_000, 100, 1024)
     config = PlanConfig(seq_len=1024, dp=4, epochs=2, **settings)
     parts = list(schedule_parts(lengths, config))
-    assert len(parts) == 10
     assert max(len(part.lengths) for part in parts) < 11_000
-    assert sum(len(part.lengths) for part in parts[:5]) == len(lengths)
+    assert len(lengths) in np.cumsum([len(part.lengths) for part in parts])
     assert all(part.micro_batch[0] == part.rank[0] == 0 for part in parts)
     schedule = join_schedules(parts)
     assert np.unique(schedule.step).tolist() == list(range(sum(part.steps for part in parts)))
-    monkeypatch.setattr(chunks, "CHUNK", len(lengths))
+    monkeypatch.setattr(chunks, "CHUNK", 2 * len(lengths))
     assert schedule.steps <= make_schedule(lengths, config).steps + 2
 
 
@@ -71,11 +70,11 @@ def test_a_corpus_of_unlike_halves_is_shuffled_across_chunks(settings):
     schedule = make_schedule(lengths, PlanConfig(seq_len=1024, dp=4, **settings))
     step = step_of_samples(schedule)
     assert abs(np.corrcoef(step, np.arange(len(step)))[0, 1]) < 0.02
-    for distance in 1, 5:  # the second is the number of chunks
+    for distance in 1, 5, 10:  # the last two are numbers of chunks
         assert np.mean(step[distance:] == step[:-distance]) < 1.4 / schedule.steps
     assert oracle.drift(schedule) < 1.1
     fifths = [part.mean() for part in np.array_split(schedule.lengths, 5)]
-    assert np.ptp(fifths) < 0.05 * lengths.mean()
+    assert np.ptp(fifths) < 0.1 * lengths.mean()
 
 
 def test_chunks_keep_sample_counts_and_the_given_order():

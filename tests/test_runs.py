@@ -170,8 +170,8 @@ def test_each_epoch_has_every_sample_in_a_new_order(steps, cli):
     "column, places, values, message",
     [
         ("sample_ids", [0, 5], [1, 0], "exactly once"),  # the same in all, but not in each epoch
-        ("step", [2, 3], 0, "out of order"),
-        ("cp_size", [0], 4, "not allowed"),
+        ("micro_batch", [2, 3], 1, "out of order"),
+        ("cp_size", [0], 4, "do not match its settings"),
     ],
 )
 def test_verify_checks_each_epoch_and_step(column, places, values, message, cli, monkeypatch):

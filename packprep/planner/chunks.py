@@ -25,7 +25,9 @@ class Chunk:
 
 def count_chunks(lengths: np.ndarray, config: PlanConfig) -> int:
     pieces, tokens = count_pieces(lengths, config)
-    count = -(-max(pieces, len(lengths)) // CHUNK)
+    # The other kinds of run take more memory for each piece, and gain little from a wide choice.
+    most = CHUNK if config.limits_drift and not config.dynamic_cp else -(-CHUNK // 2)
+    count = -(-max(pieces, len(lengths)) // most)
     if config.waves and config.scheduler == "balanced":
         steps = tokens // (config.packs_per_step * config.seq_len)
         if config.max_samples_per_pack and not config.dynamic_cp:
