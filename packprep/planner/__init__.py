@@ -74,9 +74,8 @@ def _parts(
         for part, within_limit in parts:
             if warn and not within_limit:
                 warn = not warn_of_drift(part, config)
-            np.add(part.step, first, out=part.step)
+            yield replace(part, step=part.step + first) if first else part
             first += part.steps
-            yield part
             del part  # before the next is made
 
 

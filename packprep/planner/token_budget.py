@@ -130,9 +130,8 @@ def _best_base(lengths: np.ndarray, config: PlanConfig, workers: int) -> tuple[i
         room = schedule.steps * plain.packs_per_step * plain.seq_len
         unused = 1 - int(lengths.sum(dtype=np.int64)) / room
         per_work = math.fsum(simulate(trial, plain).steps) / work
-        return (
-            per_work * (1 + _PRICE_OF_ROOM * unused) * min(1 + _PRICE_OF_DRIFT * excess, _DEAREST)
-        )
+        penalty = min(1 + _PRICE_OF_DRIFT * excess, _DEAREST)
+        return per_work * (1 + _PRICE_OF_ROOM * unused) * penalty
 
     least, size = min((time(size, 1), size) for size in base_sizes(lengths, config))
     return size, -min((least, -1.0), *((time(size, fill), -fill) for fill in _FILLS))[1]
