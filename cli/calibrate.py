@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from .options import json_option
+
 
 @click.command(short_help="Fit the cost model to measured micro-batch times.")
 @click.argument("times", nargs=-1, required=True, type=click.Path(path_type=Path))
@@ -22,7 +24,7 @@ import click
     type=click.Path(path_type=Path),
     help="Write a cost file, which --model accepts.",
 )
-@click.option("--json", "json_output", is_flag=True, help="Print every figure as JSON.")
+@json_option
 def calibrate(
     times: tuple[Path, ...], model: str | None, output: Path | None, json_output: bool
 ) -> None:

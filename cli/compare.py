@@ -12,7 +12,7 @@ from packprep.errors import RowError
 from packprep.settings import override
 from packprep.settings_file import PER_RANK
 
-from .options import SETTINGS, Given, Sectioned, setting_options, workers_option
+from .options import SETTINGS, Given, Sectioned, json_option, setting_options, workers_option
 
 
 @click.command(cls=Sectioned, short_help="Compare ways to pack, and rank parallel layouts.")
@@ -24,7 +24,7 @@ from .options import SETTINGS, Given, Sectioned, setting_options, workers_option
     show_default="the given layout",
     help="Rank the layouts of this many GPUs. --dp, --cp, --pp and --dynamic-cp then narrow them.",
 )
-@click.option("--json", "json_output", is_flag=True, help="Print every figure as JSON.")
+@json_option
 @workers_option
 @setting_options([name for name in SETTINGS if name != "scheduler"])
 def compare(

@@ -2,6 +2,8 @@
 
 import click
 
+from .options import moved_corpus_option
+
 
 @click.command(short_help="Write a plan's packs for Megatron-Bridge or TRL.")
 @click.argument("plan")
@@ -12,12 +14,7 @@ import click
     type=click.Choice(["bridge", "trl"]),
     help="Megatron-Bridge's packed Parquet, or a datasets folder with seq_lengths.",
 )
-@click.option(
-    "--corpus",
-    multiple=True,
-    show_default="where it was",
-    help="Where an index-only plan's corpus is now. Repeat it for several paths.",
-)
+@moved_corpus_option
 @click.option(
     "--pad-id",
     type=click.IntRange(0, 2**31 - 1),

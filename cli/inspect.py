@@ -2,20 +2,21 @@
 
 import json
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import click
 
 from packprep.errors import PackprepError
 
+from .options import json_option
+
 if TYPE_CHECKING:
     from packprep.store.plan import Plan
 
 
-@click.command()
+@click.command(short_help="Show how good a plan is, and what would make it faster.")
 @click.argument("plan")
-@click.option("--json", "json_output", is_flag=True, help="Print every figure as JSON.")
+@json_option
 @click.option(
     "--html", metavar="FILE", show_default="none", help="Also write a page with charts to FILE."
 )
@@ -113,19 +114,15 @@ def _not_written(path: Path, cause: object) -> PackprepError:
 
 def _write_page(path: Path, page: str) -> None:
     """Whole or not at all, but for a device such as /dev/stdout."""
-    from packprep.store.files import is_remote, upload
+    from packprep.store.durable import creating
+    from packprep.store.files import is_remote
 
     try:
-        if is_remote(path):
-            with TemporaryDirectory() as folder:
-                (draft := Path(folder, "page")).write_bytes(page.encode())
-                upload(draft, path)
-        elif path.exists() and not path.is_file():
+        if not is_remote(path) and path.exists() and not path.is_file():
             path.write_bytes(page.encode())
         else:
-            with TemporaryDirectory(dir=path.resolve().parent) as folder:
-                (draft := Path(folder, "page")).write_bytes(page.encode())
-                draft.replace(path.resolve())
+            with creating(path if is_remote(path) else path.resolve()) as file:
+                file.write(page.encode())
     except OSError as error:
         raise _not_written(path, error.strerror or error) from None
     click.echo(f"Wrote {path}", err=True)

@@ -1,4 +1,4 @@
-"""The options that `plan`, `scan` and `compare` share, and help in sections."""
+"""The options that commands share, and help in sections."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -229,6 +229,15 @@ _FILE_OPTIONS = [
 ]
 workers_option = click.option(
     "--workers", type=int, show_default="the cores, up to 16", help="Threads to use."
+)
+json_option = click.option(
+    "--json", "json_output", is_flag=True, help="Print every figure as JSON."
+)
+moved_corpus_option = click.option(
+    "--corpus",
+    multiple=True,
+    show_default="where it was",
+    help="Where an index-only plan's corpus is now. Repeat it for several paths.",
 )
 cluster_option = click.option(
     "--cluster",

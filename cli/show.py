@@ -8,6 +8,8 @@ import click
 
 from packprep import ConfigError
 
+from .options import moved_corpus_option
+
 _FROM_0 = click.IntRange(min=0)
 
 
@@ -19,12 +21,7 @@ _FROM_0 = click.IntRange(min=0)
 @click.option("--tokenizer", show_default="the plan's", help="A hub name or a folder, to decode.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the tokenizer run code of its own.")
 @click.option("--ids", is_flag=True, help="Print token ids in place of text.")
-@click.option(
-    "--corpus",
-    multiple=True,
-    show_default="where it was",
-    help="Where an index-only plan's corpus is now. Repeat it for several paths.",
-)
+@moved_corpus_option
 def show(
     plan: str,
     step: int,

@@ -4,15 +4,12 @@ import click
 
 from packprep.wording import counted
 
+from .options import moved_corpus_option
+
 
 @click.command(short_help="Check every row of a plan.")
 @click.argument("plan")
-@click.option(
-    "--corpus",
-    multiple=True,
-    show_default="where it was",
-    help="Where an index-only plan's corpus is now. Repeat it for several paths.",
-)
+@moved_corpus_option
 def verify(plan: str, corpus: tuple[str, ...]) -> None:
     """Check PLAN's checksums, capacity and alignment, and that it holds every token once."""
     from packprep.progress import progress

@@ -39,7 +39,3 @@ class Target(Protocol):
 
     def settings(self, folder: Path, micro_batches: int, steps: int) -> list[str]:
         """The trainer's settings, as lines of Python. The rows fill `steps` whole steps."""
-
-
-def list_column(values: np.ndarray, bounds: np.ndarray) -> pa.ListArray:
-    return pa.ListArray.from_arrays(bounds.astype(np.int32), values)

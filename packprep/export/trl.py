@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from packprep import __version__
 from packprep.errors import ConfigError
-from packprep.export.target import list_column
 from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule
 from packprep.store.manifest import Manifest
 from packprep.store.pieces import PieceTokens
+from packprep.store.rows import list_column
 from packprep.store.samples import IGNORE
 from packprep.wording import counted
 

@@ -22,9 +22,8 @@ SAMPLE_STEPS = 2**20
 
 _FEWEST_STEPS = 16  # in the sample, however large they are
 _CELLS = 2**20  # pieces, and ranks in waves, that are worked on at once
-_GOLDEN = (
-    5**0.5 - 1
-) / 2  # its multiples spread evenly, and with no period that a plan could share
+# Its multiples spread evenly, and with no period that a plan could share.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True, kw_only=True)

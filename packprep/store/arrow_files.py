@@ -17,7 +17,6 @@ from packprep.store.samples import (
     RawRows,
     choose_columns,
     emptied,
-    folded,
     missing,
     rows_with,
     unequal,
@@ -36,14 +35,12 @@ def map_arrow(path: Path, settings: ScanConfig) -> MappedFile | None:
         return None
 
     def choose(schema: pa.Schema) -> dict[str, str]:
-        return {} if _may_be_text(schema, settings) else select_columns(schema, settings, str(path))
+        return select_columns(schema, settings, str(path))
 
     file = map_file(path)
     starts: dict[str, list[np.ndarray]] = {}
     kinds, lengths = {}, [np.empty(0, np.int64)]
     for batch in read_batches(pa.BufferReader(file), path, choose):
-        if not batch.num_columns:
-            return None
         for role, rows in zip(batch.schema.names, batch.columns, strict=True):
             if (found := _starts_in(file, rows)) is None:
                 return None
@@ -166,14 +163,6 @@ def _as_bytes(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_large_string(kind):
         return pa.large_binary()
     return pa.binary() if pa.types.is_string(kind) else kind
-
-
-def _may_be_text(schema: pa.Schema, settings: ScanConfig) -> bool:
-    """Whether the tokens may come from --tokenizer, and so not be the file's own."""
-    if not settings.tokenizer:
-        return False
-    named = [field for field in schema if folded(field.name) == folded(settings.column or "")]
-    return not all(holds_numbers(own.type) or _is_number(own.type) for own in named or schema)
 
 
 def _nulls(values: pa.Array) -> np.ndarray:

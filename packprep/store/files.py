@@ -104,14 +104,14 @@ def map_file(path: Path) -> pa.Buffer:
     A remote file is fetched whole.
     """
     if is_remote(path):
-        return pa.py_buffer(_remotely(path, lambda fs, key: fs.cat_file(key)))
+        return pa.py_buffer(remotely(path, lambda fs, key: fs.cat_file(key)))
     with pa.memory_map(str(path)) as file:
         return file.read_buffer()
 
 
 def file_size(path: Path) -> int:
     if is_remote(path):
-        return int(_remotely(path, lambda fs, key: fs.size(key)))
+        return int(remotely(path, lambda fs, key: fs.size(key)))
     return path.stat().st_size
 
 
@@ -120,7 +120,7 @@ def list_names(folder: Path) -> list[str]:
     try:
         if not is_remote(folder):
             return os.listdir(folder)
-        keys = _remotely(folder, lambda fs, key: fs.ls(key, detail=False))
+        keys = remotely(folder, lambda fs, key: fs.ls(key, detail=False))
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [key.rstrip("/").rpartition("/")[2] for key in keys]
@@ -141,19 +141,19 @@ def read_ranges(path: Path, starts: list[int], stops: list[int]) -> list[bytes]:
                 raise came[min(failed)]
         return [parts[n] for n in range(len(starts))]
 
-    return _remotely(path, fetch)
+    return remotely(path, fetch)
 
 
 def upload(local: Path, path: Path) -> None:
     """Store a local file's content at a remote path, whole or not at all."""
     local.stat()  # or a missing file would be blamed on the remote path
-    _remotely(path, lambda fs, key: fs.put_file(str(local), key))
+    remotely(path, lambda fs, key: fs.put_file(str(local), key))
 
 
 class _RemoteFile(io.RawIOBase):
     def __init__(self, path: Path) -> None:
         self.name, self._position = str(path), 0
-        self._file = _remotely(path, lambda fs, key: fs.open(key, "rb", cache_type="none"))
+        self._file = remotely(path, lambda fs, key: fs.open(key, "rb", cache_type="none"))
         self._size = self._file.seek(0, io.SEEK_END)
 
     def readable(self) -> bool:
@@ -185,7 +185,7 @@ class _RemoteFile(io.RawIOBase):
         return data
 
 
-def _remotely(path: Path, call: Callable[[Any, str], Result]) -> Result:
+def remotely(path: Path, call: Callable[[Any, str], Result]) -> Result:
     """Call with this process's file system, and the path as that spells it."""
     from fsspec import filesystem
 

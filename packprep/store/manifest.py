@@ -9,10 +9,9 @@ from pathlib import Path
 from types import GenericAlias, UnionType
 from typing import Any, TypeVar
 
-import xxhash
-
 from packprep.config import PlanConfig
 from packprep.errors import PlanError
+from packprep.store.durable import digest
 from packprep.store.files import file_size, is_remote, open_file
 from packprep.wording import counted
 
@@ -129,11 +128,11 @@ class Manifest:
     def to_text(self) -> str:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
         fields |= {"settings": self.settings.to_json(), "coverage": f"{self.coverage:016x}"}
-        return json.dumps(fields | {"checksum": _digest(fields)}, indent=1) + "\n"
+        return json.dumps(fields | {"checksum": digest(fields)}, indent=1) + "\n"
 
 
 def make_plan_id(sources: list[Source], config: PlanConfig, release: str) -> str:
-    return _digest([[source.fingerprint for source in sources], config.to_json(), release])
+    return digest([[source.fingerprint for source in sources], config.to_json(), release])
 
 
 def is_manifest(path: Path) -> bool:
@@ -170,7 +169,7 @@ def parse_manifest(text: bytes, place: object) -> Manifest:
                 f"{place}: the plan has format version {version}, and this release reads "
                 f"versions 1 to {FORMAT_VERSION}. Upgrade packprep."
             )
-        if fields.pop("checksum") != _digest(fields):
+        if fields.pop("checksum") != digest(fields):
             raise damaged(place, "its checksum does not match its content")
         manifest = _parse(fields)
         if problem := next(_contradictions(manifest), None):
@@ -252,7 +251,7 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
     if not _HASH.fullmatch(manifest.plan_id):
         yield "its plan_id is not a hash"
     numbers = [n for own in (*manifest.sources, *manifest.groups) for n in vars(own).values()]
-    numbers += [n for name, n in vars(counts).items() if name != "lost_targets"]  # a difference
+    numbers += vars(counts).values()
     if any(type(number) is int and number < 0 for number in numbers):
         yield "it has a negative count"
     for shard in manifest.shards:
@@ -286,7 +285,3 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
 def _whole(counts: dict[str, int]) -> dict[str, Any]:
     read = {"name": "corpus", "samples": counts["samples_read"], "tokens": counts["tokens_read"]}
     return read | {"planned_samples": counts["samples"], "planned_tokens": counts["tokens"]}
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -75,8 +75,8 @@ def encode(
         "micro_batch": schedule.micro_batch,
         "rank": schedule.rank,
         "cp_size": schedule.cp_size,
-        "sample_ids": _lists(schedule.sample_ids, bounds),
-        "sample_offsets": _lists(schedule.sample_offsets, bounds),
+        "sample_ids": list_column(schedule.sample_ids, bounds),
+        "sample_offsets": list_column(schedule.sample_offsets, bounds),
         "cu_seqlens": _running_sums(schedule.lengths, bounds),
         "cu_seqlens_padded": _running_sums(schedule.padded_lengths, bounds),
         "max_seqlen": row_maxima(schedule.padded_lengths, bounds),
@@ -87,14 +87,14 @@ def encode(
         slots = bounds_of(schedule.lengths)[bounds]
         bits = pa.py_buffer(np.packbits(tokens.loss_mask, bitorder="little"))
         mask = pa.Array.from_buffers(pa.bool_(), len(tokens.loss_mask), [None, bits])
-        columns["input_ids"] = _lists(tokens.input_ids, slots)
-        columns["loss_mask"] = _lists(mask, slots)
-        columns["last_labels"] = _lists(tokens.last_labels, bounds)
+        columns["input_ids"] = list_column(tokens.input_ids, slots)
+        columns["loss_mask"] = list_column(mask, slots)
+        columns["last_labels"] = list_column(tokens.last_labels, bounds)
         if tokens.extras is not None and tokens.last_extras is not None:
             for name, values in zip(_named(schema, _EXTRA), tokens.extras, strict=True):
-                columns[name] = _lists(values, slots)
+                columns[name] = list_column(values, slots)
             for name, values in zip(_named(schema, _LAST_EXTRA), tokens.last_extras, strict=True):
-                columns[name] = _lists(values, bounds)
+                columns[name] = list_column(values, bounds)
     return pa.RecordBatch.from_pydict(columns, schema)
 
 
@@ -136,14 +136,16 @@ def _named(schema: pa.Schema, prefix: str) -> list[str]:
     return [name for name in schema.names if name.startswith(prefix)]
 
 
-def _lists(flat: np.ndarray | pa.Array, bounds: np.ndarray) -> pa.ListArray:
+def list_column(flat: np.ndarray | pa.Array, bounds: np.ndarray) -> pa.ListArray:
     return pa.ListArray.from_arrays(bounds.astype(np.int32), flat)
 
 
 def _running_sums(lengths: np.ndarray, bounds: np.ndarray) -> pa.ListArray:
     totals = bounds_of(lengths)
     sums = totals[1:] - np.repeat(totals[bounds[:-1]], np.diff(bounds))
-    return _lists(np.insert(sums.astype(np.int32), bounds[:-1], 0), bounds + np.arange(len(bounds)))
+    return list_column(
+        np.insert(sums.astype(np.int32), bounds[:-1], 0), bounds + np.arange(len(bounds))
+    )
 
 
 def _differences(batch: pa.RecordBatch, name: str, bounds: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import io
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from packprep.errors import CorpusError
-from packprep.store.files import is_remote, locate, map_file, open_file, retrying
+from packprep.store.files import is_remote, map_file, open_file, remotely
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 
@@ -73,15 +73,9 @@ def stamp_of(path: Path) -> tuple[int, int]:
     if not is_remote(path):
         stat = path.stat()
         return stat.st_size, stat.st_mtime_ns
-    info = ask(path, lambda fs, key: fs.info(key))
+    info = remotely(path, lambda fs, key: fs.info(key))
     version = next(filter(None, map(info.get, _VERSIONS)), "")
     return info["size"] or 0, xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
-
-
-def ask(path: Path, call: Callable[[Any, str], Any]) -> Any:
-    """Call with a remote path's file system, and the path as that spells it."""
-    remote: Any = locate(str(path))  # anew, so that a forked process has its own client
-    return retrying(lambda: call(remote.fs, remote.path), path)
 
 
 def hash_files(paths: Iterable[Path]) -> str:

@@ -4,8 +4,7 @@ import glob
 from pathlib import Path
 from typing import Any
 
-from packprep.store.files import is_remote
-from packprep.store.streams import ask
+from packprep.store.files import is_remote, remotely
 
 
 class Tree:
@@ -25,7 +24,7 @@ class Tree:
         if not is_remote(folder):
             return sorted(folder.iterdir())
         key: str = folder.path  # type: ignore[attr-defined]
-        infos = ask(folder, lambda fs, own: fs.ls(own, detail=True))
+        infos = remotely(folder, lambda fs, own: fs.ls(own, detail=True))
         # Some tools store an empty object under the name of the folder itself.
         inner = [info for info in infos if info["name"].strip("/") != key.strip("/")]
         return self._note([(folder / _last(info["name"]), info) for info in inner])
@@ -34,7 +33,7 @@ class Tree:
         if not is_remote(pattern):
             return sorted(map(Path, glob.glob(str(pattern), recursive=True)))
         remote: Any = pattern
-        infos = ask(pattern, lambda fs, own: fs.glob(own, detail=True))
+        infos = remotely(pattern, lambda fs, own: fs.glob(own, detail=True))
         return self._note([(remote.with_segments(key), info) for key, info in infos.items()])
 
     def _note(self, found: list[tuple[Path, dict[str, Any]]]) -> list[Path]:
@@ -44,7 +43,7 @@ class Tree:
     def _kind(self, path: Path) -> str | None:
         if str(path) not in self._kinds:
             try:
-                self._kinds[str(path)] = ask(path, lambda fs, key: fs.info(key))["type"]
+                self._kinds[str(path)] = remotely(path, lambda fs, key: fs.info(key))["type"]
             except FileNotFoundError:
                 self._kinds[str(path)] = None
         return self._kinds[str(path)]

@@ -21,7 +21,6 @@ class Recipe:
     shares: np.ndarray
     end: float  # the time at which the draws end, if no total ends them
     draws_per_time: float
-    tokens_per_draw: float
     tokens_per_piece: float
     step_tokens: float  # about, if the packs are full
     run_tokens: float  # about
@@ -49,7 +48,7 @@ class Recipe:
         run = config.total_tokens or step * (config.total_steps or 0) or end * per_time
         if run / piece > MOST_PIECES:
             raise _too_long(run / piece, config)
-        return cls(shares, end, per_draw, per_time / per_draw, piece, step, run, per_time / passes)
+        return cls(shares, end, per_draw, piece, step, run, per_time / passes)
 
 
 def _sizes(

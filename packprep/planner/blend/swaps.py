@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from packprep.planner.jit import inlined, kernel
-
-
-@inlined
-def _random_below(state: np.uint64, limit: int) -> tuple[np.uint64, int]:
-    state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-    return state, int(np.int64(((state >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)))
+from packprep.planner.jit import kernel, random_below
 
 
 @kernel
@@ -31,7 +25,7 @@ def swap_labels(
             first, stop = classes[number], classes[number + 1]
             size = sizes[first]
             for i in range(first, stop):
-                state, j = _random_below(state, stop - first)
+                state, j = random_below(state, stop - first)
                 j += first
                 a, b, g, h = steps[i], steps[j], labels[i], labels[j]
                 if surplus[a, g] - surplus[a, h] - surplus[b, g] + surplus[b, h] > 2 * size:
@@ -87,8 +81,8 @@ def swap_units(
         i = attempt % count
         if i == 0:
             price *= 1.3 if spare < reserve else 0.7
-        state, octave = _random_below(state, octaves)
-        state, j = _random_below(state, 8 << octave)
+        state, octave = random_below(state, octaves)
+        state, j = random_below(state, 8 << octave)
         j += i - (4 << octave)
         if j < 0 or j >= count or kinds[i] != kinds[j]:
             continue
