@@ -31,11 +31,6 @@ def lean_kernel(function: Function) -> Function:
     return kernel(function, _nrt=False)
 
 
-def inlined(function: Function) -> Function:
-    """A part of the kernels in its own file, which is compiled into each of them."""
-    return cast(Function, numba.njit(inline="always")(function))
-
-
 def inner(function: Function) -> Function:
     """A function that only kernels call."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
