@@ -101,7 +101,9 @@ def build_store(
                 for source, place in zip(corpus.sources, corpus.places, strict=True)
                 if place
             ]
-            store = TokenStore(settings=job.portable(), vocabulary=job.vocabulary, files=files)
+            store = TokenStore(
+                settings=job.portable(), vocabulary=job.vocabulary, encoder=job.encoder, files=files
+            )
             commit_store(claim, store, corpus.skipped_rows())
     return corpus
 

@@ -101,3 +101,16 @@ def test_a_lease_of_another_machine_counts_where_locks_are_local():
     Path("plan", f"{locks.LEASE}elsewhere").touch()
     with pytest.raises(PlanError, match="another run is writing"):
         make_plan(write_jsonl("data.jsonl", masked_rows(9, 60)), "plan", CONFIG)
+
+
+def test_a_stopped_plan_in_the_corpus_folder_is_not_read_as_corpus(monkeypatch):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    write_jsonl("data.jsonl", masked_rows(40, 60))
+    make_plan(".", "unbroken", CONFIG)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(folder, "list_skipped", stop)  # the shards are in place, the manifest is not
+        make_plan(".", "plan", CONFIG)
+    make_plan(".", "plan", CONFIG)
+    assert contents("plan") == contents("unbroken")

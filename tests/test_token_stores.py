@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from corpora import WRITERS, contents, masked_rows, random_rows, read_table, write_jsonl
+from tiny_tokenizer import assistant, chatml, save_tokenizer, user
 
 from packprep import (
     ConfigError,
@@ -20,6 +22,7 @@ from packprep import (
 from packprep.build import build_plan, build_store
 from packprep.corpus.inputs import Input
 from packprep.scan_config import ScanConfig
+from packprep.store.entries import read_entry
 
 LAYOUT = {"seq_len": 32, "cp": 2, "micro_batches": 2, "overlong": "split"}
 FILES = ["a.jsonl", "b.jsonl"]
@@ -199,3 +202,98 @@ def test_the_store_of_format_1_opens():
     settings = {"append_eos": 7, "keep_columns": ["weight"]}
     make_plan(stored / "corpus.jsonl", "direct", PlanConfig(**LAYOUT, **settings))
     assert read_table("plan") == read_table("direct")
+
+
+def test_skipping_after_a_bad_row_redoes_only_that_file():
+    Path("c.jsonl").write_text('{"input_ids": [-1]}')
+    for _ in range(2):  # the second time, the store holds that file with its row skipped
+        with pytest.raises(CorpusError, match=r"c\.jsonl, line 1"):
+            scan([*FILES, "c.jsonl"])
+        scanned = scan([*FILES, "c.jsonl"], on_error="skip")
+        assert scanned.reused >= 2
+        assert scanned.tally["skipped_rows"] == 1
+
+
+def test_a_stores_column_is_kept_or_else_named_in_a_warning(caplog):
+    write_jsonl("a.jsonl", [row | {"v": row["weight"]} for row in weighted(random_rows(9, 20))])
+    make_store("a.jsonl", "both", keep_columns=["v", "weight"])
+    make_store("b.jsonl", "one", keep_columns=["weight"])
+    for corpus, kept, lost in [
+        (["both"], ("v", "weight"), []),
+        (["both", "one"], ("weight",), ["v"]),
+        (["one", "a.jsonl"], (), ["weight"]),
+    ]:
+        caplog.clear()
+        assert build_plan(corpus, "p", PlanConfig(**LAYOUT), 1, True).settings.keep_columns == kept
+        assert re.findall(r"column '(\w+)' is left out", caplog.text) == lost
+
+
+def test_a_stores_lengths_hold_no_mapping_for_each_file():
+    place = scan().places[0]
+    assert read_entry(place, check_tokens=False)[1].flags.owndata
+
+
+@pytest.fixture
+def chats():
+    pytest.importorskip("transformers")
+    for name in FILES:
+        write_jsonl(name, [{"messages": [user(name), assistant("Paris.")]}] * 4)
+    Path("chat.jinja").write_text(chatml())
+    return {"tokenizer": save_tokenizer("tokenizer"), "chat_template": "chat.jinja"}
+
+
+def change_template():
+    Path("chat.jinja").write_text(chatml(before="Hello"))
+
+
+def change_tokenizer():
+    save_tokenizer("tokenizer", frame="<s> $A")
+
+
+def change_file():
+    write_jsonl("a.jsonl", [{"messages": [user("Hello"), assistant("yes")]}])
+
+
+@pytest.mark.parametrize(
+    "change, reused", [(change_template, 0), (change_tokenizer, 0), (change_file, 1)]
+)
+def test_a_changed_template_tokenizer_or_file_is_scanned_again(chats, change, reused):
+    before = scan(**chats).lengths.tolist()
+    shutil.copytree("tokenizer", "copy")
+    assert scan(**chats | {"tokenizer": "copy"}).reused == 2
+    change()
+    after = scan(**chats)
+    assert (after.reused, after.lengths.tolist() != before) == (reused, True)
+    make_store(FILES, "fresh", **chats)
+    assert contents("store") == contents("fresh")
+
+
+@pytest.mark.parametrize("change", [change_template, change_tokenizer])
+def test_a_plan_refuses_a_template_or_tokenizer_that_changed_since_the_scan(chats, change):
+    scan(**chats)
+    shutil.copy("chat.jinja", "copy.jinja")
+    make_plan("store", "same", PlanConfig(**LAYOUT, **chats | {"chat_template": "copy.jinja"}))
+    change()
+    with pytest.raises(ConfigError, match="was not scanned with this --tokenizer"):
+        make_plan("store", "plan", PlanConfig(**LAYOUT, **chats))
+    make_plan("store", "plan", PlanConfig(**LAYOUT))
+    assert contents("plan/packs") == contents("same/packs")
+
+
+def test_a_template_that_changes_during_a_scan_stops_it(chats, monkeypatch):
+    def change_at_second(given, content_hash=Input.content_hash):
+        if given.name == "b.jsonl":
+            change_template()
+        return content_hash(given)
+
+    monkeypatch.setattr(Input, "content_hash", change_at_second)
+    with pytest.raises(ConfigError, match="not the one that the scan began with"):
+        scan(**chats)
+    assert len(list(Path("store").glob("tokens/*.record"))) == 1
+
+
+def test_a_plan_says_that_its_store_trains_on_every_token(chats, caplog):
+    scan(**chats, targets="all")
+    with caplog.at_level("INFO", "packprep"):
+        make_plan("store", "plan", PlanConfig(**LAYOUT, targets="assistant"))
+    assert "--targets all" in caplog.text

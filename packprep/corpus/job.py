@@ -14,6 +14,7 @@ from packprep.corpus.stores import (
     common_vocabulary,
     expanded,
     open_stores,
+    require_encoder,
     with_settings_of,
 )
 from packprep.errors import ConfigError
@@ -69,7 +70,10 @@ def prepare(corpus: Any, settings: Settings, lengths: bool) -> Job[Settings]:
     if settings.tokenizer:
         encoder = load_encoder(_portable(settings))
         vocabularies[f"--tokenizer {settings.tokenizer}"] = encoder.vocabulary
-        fingerprint = None if alone else encoder.fingerprint
+        if alone:
+            require_encoder(stores, settings, encoder.fingerprint)
+        else:
+            fingerprint = encoder.fingerprint
     return Job(
         inputs=list(expanded(inputs, stores)),
         names=names,

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from packprep import __version__
+from packprep.corpus.encoder import load_encoder
 from packprep.corpus.inputs import Input, read_lengths, read_samples
 from packprep.corpus.stores import StoredInput
 from packprep.errors import ConfigError, CorpusError
@@ -52,7 +53,9 @@ class ScanTask:
             raise no_random_access(given)
         place = self.folder / self._key(given)
         with suppress(CorpusError):
-            return Scanned(*read_entry(place, check_tokens=True), place, True)
+            entry, lengths = read_entry(place, check_tokens=True)
+            if self.settings.on_error == "skip" or not entry.skipped:
+                return Scanned(entry, lengths, place, True)
         return Scanned(*take_in(batches, place), place)
 
     def _has_random_access(self, given: Input) -> bool:
@@ -65,18 +68,29 @@ class ScanTask:
         settings = self.settings.scan_settings() | {
             "tokenizer": self.encoder,
             "chat_template": None,
+            "on_error": "stop",  # it changes nothing in a file without bad rows
         }
         content = given.content_hash() or uuid.uuid4().hex  # a dataset in memory is always new
         parts = [content, given.format, settings, __version__]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
     def _read(self, given: Input, stamp: object) -> Iterator[Samples]:
+        self._check_encoder(given)
         for samples in read_samples(given, self.settings):
             if self.report:
                 self.report(len(samples.tokens))
             yield samples
         if given.stamp() != stamp:  # before the entry is recorded under the old content's key
             raise corpus_changed(given.name)
+        self._check_encoder(given)
+
+    def _check_encoder(self, given: Input) -> None:
+        if self.encoder and load_encoder(self.settings).fingerprint != self.encoder:
+            raise ConfigError(
+                f"{given.name}: the tokenizer or the chat template is not the one that the scan "
+                "began with. Run again, and on a cluster give every worker the same files and "
+                "the same release of transformers."
+            )
 
 
 def scan_lengths_file(given: Input) -> Scanned:

@@ -1,9 +1,10 @@
 """Token stores as inputs: the files that they stand for, and the settings that made them."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from packprep.conflicts import flag
 from packprep.corpus.inputs import Input
@@ -14,6 +15,7 @@ from packprep.store.token_store import StoredFile, TokenStore, entry_of, read_st
 Settings = TypeVar("Settings", bound=ScanConfig)
 
 _NEED_TOKENIZER = "chat_template", "trust_remote_code", "targets"
+_log = logging.getLogger("packprep")
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,58 @@ def with_settings_of(
     """
     shared = {}
     for name, value in given.scan_settings().items():
-        theirs = {path: getattr(store.settings, name) for path, store in stores.items()}
-        if value == getattr(ScanConfig, name):
-            if alone and len(set(theirs.values())) == 1:
-                shared[name] = next(iter(theirs.values()))
-            continue
-        for path, stored in theirs.items():
-            if name == "keep_columns":
-                differs = not set(value) <= set(stored)
-            else:
-                differs = value != stored and (
-                    name == "append_eos" or (alone and name != "tokenizer")
-                )
-            if differs:
-                raise ConfigError(
-                    f"{path}: the store was not scanned with this {flag(name)}, and a plan cannot "
-                    f"change its tokens. Leave {flag(name)} out, or scan again with it."
-                )
+        theirs = {getattr(store.settings, name) for store in stores.values()}
+        if value != getattr(ScanConfig, name):
+            for path, store in stores.items():
+                if _differs(store, name, value, alone):
+                    raise _not_scanned_with(path, flag(name))
+        elif name == "keep_columns":
+            shared[name] = _common_columns(stores, alone)
+        elif alone and len(theirs) == 1:
+            shared[name] = theirs.pop()
     if not shared.get("tokenizer", config.tokenizer):  # the stores name theirs differently
         shared = {name: shared[name] for name in shared if name not in _NEED_TOKENIZER}
-    return replace(config, **shared) if shared else config
+    if given.targets != "all" and any(own.settings.targets == "all" for own in stores.values()):
+        _log.info("A store that was scanned with --targets all keeps every token as a target.")
+    return replace(config, **shared) if stores else config
+
+
+def require_encoder(stores: dict[str, TokenStore], given: ScanConfig, fingerprint: str) -> None:
+    """With no text left to read, a tokenizer or template that is given must be the stores' own."""
+    for path, store in stores.items():
+        is_comparable = store.encoder and (given.chat_template or not store.settings.chat_template)
+        if is_comparable and store.encoder != fingerprint:
+            flags = "--tokenizer and --chat-template" if given.chat_template else "--tokenizer"
+            raise _not_scanned_with(path, flags)
+
+
+def _differs(store: TokenStore, name: str, value: Any, alone: bool) -> bool:
+    stored = getattr(store.settings, name)
+    if name == "keep_columns":
+        return not set(value) <= set(stored)
+    if name == "tokenizer" or (name == "chat_template" and store.encoder):
+        return False  # their content counts
+    return value != stored and (alone or name == "append_eos")
+
+
+def _not_scanned_with(path: str, flags: str) -> ConfigError:
+    return ConfigError(
+        f"{path}: the store was not scanned with this {flags}, and a plan cannot change its "
+        f"tokens. Leave {flags} out, or scan again."
+    )
+
+
+def _common_columns(stores: dict[str, TokenStore], alone: bool) -> tuple[str, ...]:
+    kept = {path: store.settings.keep_columns for path, store in stores.items()}
+    first = next(iter(kept.values())) if alone else ()
+    common = tuple(name for name in first if all(name in own for own in kept.values()))
+    for path, own in kept.items():
+        for name in (name for name in own if name not in common):
+            _log.warning(
+                f"{path}: its column {name!r} is left out of the plan. To keep it, give every "
+                "source that column, and pass --keep-column."
+            )
+    return common
 
 
 def common_vocabulary(vocabularies: dict[str, str | None]) -> str | None:

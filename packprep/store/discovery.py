@@ -10,6 +10,7 @@ from pathlib import Path
 
 from packprep.errors import CorpusError
 from packprep.store.files import is_remote, locate, map_file
+from packprep.store.folder import WORK
 from packprep.store.manifest import MANIFEST, PACKS, STORE
 from packprep.store.samples import IF_LENGTHS
 from packprep.store.streams import COMPRESSED, unreadable
@@ -159,6 +160,8 @@ class _Search:
                 _leave_out(entry, "by its name, it is about the corpus. Name it, to read it.")
             return
         if is_folder and tree.is_file(entry / MANIFEST) and tree.is_dir(entry / PACKS):
+            return
+        if is_folder and tree.is_dir(entry / WORK):  # a stopped run's shards are Arrow files
             return
         if is_folder and tree.is_file(entry / STORE):
             return _leave_out(entry, "it is a token store. Name it, to plan it.")

@@ -122,6 +122,8 @@ def read_entry(place: Path, check_tokens: bool) -> tuple[Entry, np.ndarray]:
         data = map_file(_file(place, _LENGTHS))
         _require(xxhash.xxh3_128_hexdigest(data) == entry.hashes[_LENGTHS], place, _LENGTHS)
         lengths = np.frombuffer(data, "<i8")
+        if data.size < _BLOCK:  # a process may hold only so many mappings
+            lengths = lengths.copy()
         tokens = int(lengths.sum())
         for name, _, kind in _columns(entry):
             _require(size_of(_file(place, name)) == tokens * kind.byte_width, place, name)

@@ -39,6 +39,7 @@ class StoredFile:
 class TokenStore:
     settings: ScanConfig
     vocabulary: str | None  # a fingerprint of what the token ids mean
+    encoder: str | None  # one of the tokenizer and the template
     files: list[StoredFile]
 
 
@@ -55,7 +56,8 @@ def read_store(path: Path) -> TokenStore:
         files = [StoredFile(**file) for file in fields["files"]]
         if files and all(_KEY.fullmatch(file.key) for file in files):
             settings = ScanConfig(**fields["settings"])
-            return TokenStore(settings=settings, vocabulary=fields["vocabulary"], files=files)
+            hashes = {"vocabulary": fields["vocabulary"], "encoder": fields.get("encoder")}
+            return TokenStore(settings=settings, files=files, **hashes)
     except CorpusError:
         raise
     except (ValueError, LookupError, TypeError, RecursionError):
