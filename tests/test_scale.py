@@ -1,5 +1,6 @@
 """The shuffle through spill files, executors, and Dask: each writes what a plain local run does."""
 
+import json
 import multiprocessing
 import os
 import pickle
@@ -12,10 +13,12 @@ import pytest
 from corpora import contents, masked_rows, random_rows, write_arrow, write_jsonl, write_megatron
 
 from packprep import PackedReader, PlanConfig, PlanError, build, make_plan, make_store
+from packprep.cluster import connect
 from packprep.store import shuffle, writer
 from packprep.store.files import locate
 
 CONFIG = PlanConfig(seq_len=64, dp=2, micro_batches=1, overlong="split", epochs=2)
+LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
 
 
 @pytest.fixture
@@ -141,13 +144,33 @@ def test_dask_writes_the_same_bytes_although_workers_are_killed(corpus, cli, mon
     monkeypatch.setattr(distributed.cfexecutor.ClientExecutor, "submit", submit_killer)
     command = "plan a.jsonl b.arrow c.idx --seq-len 64 --dp 2 --overlong split -o"
     cli(f"{command} local")
-    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(
-        **loopback, processes=True, n_workers=2, threads_per_worker=1
+        **LOOPBACK, processes=True, n_workers=2, threads_per_worker=1
     ) as cluster:
         cli(f"{command} plan --cluster {cluster.scheduler_address}")
     assert len(list(Path().glob("killed-*"))) == 3, kinds
     assert contents("plan") == contents("local")
+
+
+def test_a_scheduler_that_stops_gives_an_error(caplog):
+    distributed = pytest.importorskip("distributed")
+    caplog.set_level("INFO", "packprep")
+    with distributed.LocalCluster(**LOOPBACK, processes=True, n_workers=0) as cluster:
+        Path("scheduler.json").write_text(json.dumps({"address": cluster.scheduler_address}))
+        with pytest.raises(PlanError, match="scheduler stopped"), connect("scheduler.json") as pool:
+            waiting = pool.submit(abs, 1)
+            cluster.close()
+            waiting.result(60)
+    assert "no workers yet" in caplog.text
+
+
+@pytest.mark.parametrize("content", [None, "", "{}", "[1]", '{"address": null}'])
+def test_a_scheduler_file_without_an_address_is_refused(content, cli, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("distributed"), "Client", None)
+    if content is not None:
+        Path("scheduler.json").write_text(content)
+    result = cli("plan a.jsonl -o plan --seq-len 64 --cluster scheduler.json", status=2)
+    assert "neither an address nor a scheduler file" in result.output
 
 
 def test_a_plan_written_to_s3_replays_as_a_local_one_through_restarts(corpus, s3):

@@ -48,7 +48,7 @@ def with_settings_of(
     `given` is `config` with absolute paths. Unless the stores are `alone`, settings that only say
     how to read a file are for the other files.
     """
-    shared = {}
+    shared: dict[str, Any] = {}
     for name, value in given.scan_settings().items():
         theirs = {getattr(store.settings, name) for store in stores.values()}
         if value != getattr(ScanConfig, name):
