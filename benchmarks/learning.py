@@ -40,7 +40,7 @@ def plan(samples: list[bytes], folder: Path, **settings: Any) -> list[PackedRead
 
 
 def run(
-    train: list[bytes], held_out: list[bytes], name: str, seed: int
+    train: list[bytes], held_out: list[bytes], peak_rate: float, name: str, seed: int
 ) -> tuple[float, list[float]]:
     """One process runs every rank's packs. Returns the held-out loss, and each step's loss."""
     torch.set_num_threads(1)
@@ -51,7 +51,7 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         readers = plan(train, Path(folder, "train"), seed=seed, **PLANS[name])
         count = len(readers[0])
-        optimizer = torch.optim.AdamW(model.parameters(), 6e-3)
+        optimizer = torch.optim.AdamW(model.parameters(), peak_rate)
         rate = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda k: min((k + 1) / 10, 1 - k / count)
         )
@@ -76,14 +76,16 @@ def run(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=1_500_000)
-    samples = definitions(parser.parse_args().tokens, SEQ_LEN)
+    parser.add_argument("--rate", type=float, default=2e-3, help="the peak learning rate")
+    args = parser.parse_args()
+    samples = definitions(args.tokens, SEQ_LEN)
     train, held_out = samples[len(samples) // 10 :], samples[: len(samples) // 10]
     names = list(PLANS)
     cases = [(name, seed) for name in names[:3] for seed in SEEDS] + [
         (name, 0) for name in names[3:]
     ]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        found = pool.map(partial(run, train, held_out), *zip(*cases, strict=True))
+        found = pool.map(partial(run, train, held_out, args.rate), *zip(*cases, strict=True))
         results = dict(zip(cases, found, strict=True))
     losses = {name: [results[name, seed][0] for seed in SEEDS] for name in names[:3]}
     for name, own in losses.items():

@@ -21,7 +21,7 @@ def main() -> None:
         wrong = (replace(config, crossover=config.crossover * factor) for factor in (0.5, 2))
         low, high = (simulate(make_schedule(lengths, own), config).steps.sum() for own in wrong)
         print(
-            f"{name}\n  in order {useful / in_order_time(schedule, config):6.1%}   "
+            f"{name}\n  in order {useful / in_order_time([schedule], config):6.1%}   "
             f"packprep {stats.efficiency:6.1%}   bound {useful / stats.lower_bound:6.1%}   "
             f"time with half the crossover {low / stats.time - 1:+.1%}, "
             f"with twice {high / stats.time - 1:+.1%}"

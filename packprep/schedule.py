@@ -65,6 +65,16 @@ def select_packs(schedule: Schedule, packs: np.ndarray) -> Schedule:
     )
 
 
+def slice_packs(schedule: Schedule, start: int, stop: int) -> Schedule:
+    """Unlike `select_packs`, this copies no piece."""
+    bounds = schedule.bounds[start : stop + 1]
+    return Schedule(
+        bounds=bounds - bounds[0],
+        **{name: getattr(schedule, name)[start:stop] for name in _PER_PACK},
+        **{name: getattr(schedule, name)[bounds[0] : bounds[-1]] for name in _PER_PIECE},
+    )
+
+
 def chain_schedules(parts: Sequence[Schedule]) -> Schedule:
     """Run one after another. Each numbers its steps from 0."""
     if len(parts) == 1:

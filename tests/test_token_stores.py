@@ -175,6 +175,15 @@ def test_errors_name_the_file_behind_a_store():
         make_plan("store", "plan", PlanConfig(seq_len=100))
 
 
+def test_verify_blames_a_damaged_store_and_not_its_index_only_plan(cli):
+    scan()
+    make_plan("store", "plan", PlanConfig(**LAYOUT, index_only=True))
+    next(Path("store/tokens").glob("*.input_ids")).write_bytes(b"")
+    message = cli("verify plan", 1).stderr
+    assert "token store is missing or has changed" in message
+    assert "The plan is damaged" not in message
+
+
 def test_an_index_only_plan_notices_a_new_scan():
     scan()
     make_plan("store", "plan", PlanConfig(**LAYOUT, index_only=True))

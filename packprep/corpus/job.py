@@ -1,13 +1,12 @@
 """What a scan is to read, and how: all that is settled before the first sample."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
 from packprep.corpus.encoder import load_encoder
 from packprep.corpus.inputs import Input, find_inputs
-from packprep.corpus.scan_task import ScanTask, no_random_access
+from packprep.corpus.scan_task import ScanTask, may_be_mapped, no_random_access
 from packprep.corpus.stores import (
     Settings,
     StoredInput,
@@ -17,10 +16,9 @@ from packprep.corpus.stores import (
     require_encoder,
     with_settings_of,
 )
+from packprep.corpus.tokenizer import absolute_if_local
 from packprep.errors import ConfigError
 from packprep.scan_config import ScanConfig
-from packprep.store.files import is_remote
-from packprep.store.indexed import MAPPERS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +52,7 @@ class Job(Generic[Settings]):
 
     def require_random_access(self) -> None:
         for given in self.inputs:
-            if isinstance(given, Input) and (
-                given.format not in MAPPERS or self.encoder or is_remote(given.origin)
-            ):
+            if isinstance(given, Input) and not may_be_mapped(given, self.encoder):
                 raise no_random_access(given)
 
 
@@ -88,6 +84,5 @@ def prepare(corpus: Any, settings: Settings, lengths: bool) -> Job[Settings]:
 def _portable(settings: ScanConfig) -> ScanConfig:
     fields = settings.scan_settings()
     for name in "tokenizer", "chat_template":
-        if fields[name] and os.path.exists(path := os.path.expanduser(fields[name])):
-            fields[name] = os.path.abspath(path)
+        fields[name] = fields[name] and absolute_if_local(fields[name])
     return ScanConfig(**fields)

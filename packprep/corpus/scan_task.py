@@ -59,7 +59,7 @@ class ScanTask:
         return Scanned(*take_in(batches, place), place)
 
     def _has_random_access(self, given: Input) -> bool:
-        if given.format not in MAPPERS or self.encoder or is_remote(given.origin):
+        if not may_be_mapped(given, self.encoder):
             return False
         return MAPPERS[given.format](given.origin, self.settings) is not None
 
@@ -105,6 +105,10 @@ def scan_lengths_file(given: Input) -> Scanned:
         hashes={}, fingerprint=digest.hexdigest(), kept=[], tally=tally, largest_token=0, skipped=[]
     )
     return Scanned(entry, lengths)
+
+
+def may_be_mapped(given: Input, encoder: str | None) -> bool:
+    return given.format in MAPPERS and not encoder and not is_remote(given.origin)
 
 
 def no_random_access(given: Input) -> ConfigError:

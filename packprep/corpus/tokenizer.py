@@ -15,15 +15,15 @@ from packprep.errors import ConfigError
 _PROBE = "A short text, to probe with."
 
 
-def locate_tokenizer(name: str) -> str:
-    """A folder's absolute path, or else the name. A local path wins over a hub name."""
+def absolute_if_local(name: str) -> str:
+    """An absolute path, or else the name. A local path wins over a hub name."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else name
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> "Tokenizer":
     """Loaded once in each process, and again if its folder changes."""
-    place = locate_tokenizer(name)
+    place = absolute_if_local(name)
     entries = os.scandir(place) if os.path.isdir(place) else ()
     stats = ((entry.name, entry.stat()) for entry in entries if entry.is_file())
     stamp = frozenset((file, stat.st_size, stat.st_ctime_ns) for file, stat in stats)

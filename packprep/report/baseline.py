@@ -17,14 +17,14 @@ SAMPLE = 2**20  # pieces
 _SLICE = 2**16  # pieces whose costs are held at once
 
 
-def in_order_time(parts: Iterable[Schedule] | Schedule, config: PlanConfig) -> float:
+def in_order_time(parts: Iterable[Schedule], config: PlanConfig) -> float:
     """The simulated time of the same pieces, packed in a shuffle's order or in the corpus's.
 
     For a plan of over `SAMPLE` pieces it is an estimate, from evenly spaced steps.
     """
     kept: list[Schedule] = []
     stride, held, work = 1, 0, 0.0
-    for part in [parts] if isinstance(parts, Schedule) else parts:
+    for part in parts:
         work += _work(part, config)
         while held + len(part.lengths) // stride > SAMPLE and stride <= part.step[-1]:
             stride *= 2

@@ -12,7 +12,7 @@ from packprep.config import PlanConfig
 from packprep.cost import attention, piece_costs
 from packprep.ragged import bounds_of, ranges, row_sums, runs
 from packprep.report.sources import SourceTally
-from packprep.schedule import Schedule, step_bounds
+from packprep.schedule import Schedule, slice_packs, step_bounds
 from packprep.simulator import Timing, simulate
 
 WORST_STEPS = 5
@@ -109,7 +109,7 @@ class Survey:
         cells = part.bounds[firsts] + bounds_of(part.cp_size)[firsts]
         cells += np.arange(len(firsts)) * len(self.sources.groups)
         for start, stop in runs(cells, _CELLS):
-            yield _packs_between(part, firsts[start], firsts[stop])
+            yield slice_packs(part, firsts[start], firsts[stop])
 
     def _add(self, run: Schedule) -> tuple[np.ndarray, ...]:
         """Returns the run's share of each of the sample's fields."""
@@ -168,20 +168,3 @@ class Survey:
         np.add.at(self.column_times, columns, timing.steps)
         np.maximum.at(self.column_longest, columns, timing.steps)
         np.minimum.at(self.column_shortest, columns, timing.steps)
-
-
-def _packs_between(schedule: Schedule, start: int, stop: int) -> Schedule:
-    """Unlike `select_packs`, this copies no piece."""
-    packs, bounds = slice(start, stop), schedule.bounds[start : stop + 1]
-    pieces = slice(bounds[0], bounds[-1])
-    return Schedule(
-        step=schedule.step[packs],
-        micro_batch=schedule.micro_batch[packs],
-        rank=schedule.rank[packs],
-        cp_size=schedule.cp_size[packs],
-        bounds=bounds - bounds[0],
-        sample_ids=schedule.sample_ids[pieces],
-        sample_offsets=schedule.sample_offsets[pieces],
-        lengths=schedule.lengths[pieces],
-        padded_lengths=schedule.padded_lengths[pieces],
-    )

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from packprep.store.files import file_size, is_remote, list_names, retrying, upload
+from packprep.store.files import file_size, is_remote, list_names, remotely, retrying, upload
 
 PART = ".part"  # ends the name of a file that is being written
 
@@ -74,8 +74,7 @@ def remove(path: Path) -> None:
     """A file or a whole folder, if it is there."""
     with suppress(FileNotFoundError):
         if is_remote(path):
-            remote: Any = path
-            retrying(lambda: remote.fs.rm(remote.path, recursive=True), path)
+            remotely(path, lambda fs, key: fs.rm(key, recursive=True))
         elif path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
         else:

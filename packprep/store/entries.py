@@ -18,9 +18,10 @@ import xxhash
 from packprep.errors import CorpusError
 from packprep.ragged import bounds_of
 from packprep.store.durable import creating, read_record, size_of, write_record
-from packprep.store.files import is_remote, map_file, open_file
+from packprep.store.files import is_remote, map_file
 from packprep.store.mapped import MappedColumn, MappedFile, RemoteValues, as_values
 from packprep.store.samples import KEPT, TOKENS, Samples
+from packprep.store.streams import hash_files
 
 _LENGTHS, _MASK, _RECORD = "lengths", "loss_mask", "record"
 _BLOCK = 2**22  # bytes
@@ -128,7 +129,9 @@ def read_entry(place: Path, check_tokens: bool) -> tuple[Entry, np.ndarray]:
         for name, _, kind in _columns(entry):
             _require(size_of(_file(place, name)) == tokens * kind.byte_width, place, name)
             _require(
-                not check_tokens or _hash(_file(place, name)) == entry.hashes[name], place, name
+                not check_tokens or hash_files([_file(place, name)]) == entry.hashes[name],
+                place,
+                name,
             )
     except (TypeError, KeyError):
         raise _damaged(place, _RECORD) from None
@@ -159,14 +162,6 @@ def _columns(entry: Entry) -> Iterator[tuple[str, str, pa.DataType]]:
         yield _MASK, _MASK, pa.uint8()
     for number, name in enumerate(entry.kept):
         yield f"extra{number}", KEPT + name, pa.float32()
-
-
-def _hash(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with open_file(path) as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _file(place: Path, name: str) -> Path:

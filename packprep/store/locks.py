@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from socket import gethostname
 from threading import Event, Thread
-from typing import Any
 
 from packprep.errors import PlanError
 from packprep.store.durable import names_in, remove
-from packprep.store.files import is_remote, retrying
+from packprep.store.files import is_remote, remotely, retrying
 
 LEASE = ".packprep-lease-"
 LEASE_SECONDS = 60.0
@@ -92,8 +91,7 @@ def _leased(folder: Path, covered: bool = False) -> Iterator[Callable[[], None]]
 def _written_at(path: Path) -> float:
     if not is_remote(path):
         return path.stat().st_mtime
-    remote: Any = path
-    return retrying(lambda: remote.fs.modified(remote.path), path).timestamp()
+    return remotely(path, lambda fs, key: fs.modified(key)).timestamp()
 
 
 def _busy(folder: Path, hint: str = "") -> PlanError:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from packprep.errors import CorpusError
 from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule, join_schedules
 from packprep.store.checksums import index_checksum
@@ -138,6 +139,8 @@ class ShardFile:
             yield
         except BadRow as fault:
             raise self.bad_row(first_row + fault.args[0], fault.args[1]) from None
+        except CorpusError:  # an index-only plan's corpus is at fault, and not its shard
+            raise
         except (pa.ArrowException, OSError, ValueError) as error:
             raise damaged(self.path, f"it cannot be read ({str(error)!r:.300})") from None
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import xxhash
 
 from packprep.ragged import bounds_of, row_sums
-from packprep.schedule import Schedule, select_packs
+from packprep.schedule import Schedule, slice_packs
 from packprep.store.checksums import index_checksum
 from packprep.store.durable import creating, read_record, size_of, write_record
 from packprep.store.folder import RECORD
@@ -48,7 +48,7 @@ class ShardTask:
         with creating(self.folder / self.name) as file:
             with pa.ipc.new_file(hashed := _Hashing(file), self.schema) as writer:
                 for start, stop in self.batches:
-                    part = select_packs(self.schedule, np.arange(start, stop))
+                    part = slice_packs(self.schedule, start, stop)
                     pieces = slice(*self.schedule.bounds[[start, stop]])
                     counts, tokens = self._read(source, part, pieces, slots)
                     batch = encode(part, counts, tokens, self.schema, self.plan_id)
