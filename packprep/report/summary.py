@@ -16,6 +16,7 @@ from packprep.store.plan import Plan
 from packprep.wording import counted
 
 _FEWEST_SHARDS, _MOST_SHARDS = 3, 16
+_BYTES = 2**29  # of the shards to read, as each record batch takes time
 _MOST_SOURCES = 12
 
 
@@ -60,7 +61,8 @@ def _glance(plan: Plan) -> tuple[Stats, Survey, float]:
     """
     manifest = plan.manifest
     config, counts, shards = manifest.settings, manifest.counts, manifest.shards
-    count = min(max(len(shards) * SAMPLE_PIECES // counts.pieces, _FEWEST_SHARDS), _MOST_SHARDS)
+    share = min(SAMPLE_PIECES / counts.pieces, _BYTES / sum(shard.size for shard in shards))
+    count = min(max(int(len(shards) * share), _FEWEST_SHARDS), _MOST_SHARDS)
     if count < len(shards):
         shards = [shards[(2 * i + 1) * len(shards) // (2 * count)] for i in range(count)]
         config = replace(config, epochs=1)

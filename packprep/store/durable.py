@@ -36,6 +36,13 @@ def creating(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         part.unlink(missing_ok=True)
 
 
+def start_writing_out(file: BinaryIO, start: int) -> None:
+    """Have the disk take the bytes from `start` on now, so that the sync at the end is short."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
+
+
 def write_record(path: Path, fields: dict[str, Any]) -> None:
     with creating(path) as file:
         file.write(json.dumps(fields | {"checksum": digest(fields)}, indent=1).encode() + b"\n")

@@ -11,7 +11,7 @@ import xxhash
 from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule, slice_packs
 from packprep.store.checksums import index_checksum
-from packprep.store.durable import creating, read_record, size_of, write_record
+from packprep.store.durable import creating, read_record, size_of, start_writing_out, write_record
 from packprep.store.folder import RECORD
 from packprep.store.manifest import Shard
 from packprep.store.mapped import MappedCorpus
@@ -52,7 +52,9 @@ class ShardTask:
                     pieces = slice(*self.schedule.bounds[[start, stop]])
                     counts, tokens = self._read(source, part, pieces, slots)
                     batch = encode(part, counts, tokens, self.schema, self.plan_id)
+                    before = file.tell()
                     writer.write_batch(batch)
+                    start_writing_out(file, before)
                     parts.append(np.column_stack([batch[column].to_numpy() for column in INDEX]))
             size = file.tell()
         index = np.concatenate(parts)

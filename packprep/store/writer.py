@@ -76,8 +76,10 @@ class Writer:
         try:
             if self.corpus and not self.seeks_are_cheap:
                 tasks = self._shuffled(list(tasks), self.corpus, spills)
+            # Some threads always wait for the storage.
+            workers = replace(self.workers, count=self.workers.count * 3 // 2)
             with progress("Writing", "tokens", tokens) as advance:
-                for (shard, targets), size in self.workers.map(_write, tasks):
+                for (shard, targets), size in workers.map(_write, tasks):
                     layout.shards.append(shard)
                     layout.sums["loss_tokens"] += targets
                     advance(size)
