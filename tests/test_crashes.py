@@ -41,11 +41,11 @@ def test_a_rerun_keeps_finished_work(small_shards, monkeypatch):
     make_plan(files, "unbroken", CONFIG)
     written, write = [], shard_task.ShardTask.__call__
 
-    def stop_once(task):
+    def stop_once(task, turn):
         written.append(task.name)
         if len(written) == 3:
             raise KeyboardInterrupt
-        return write(task)
+        return write(task, turn)
 
     monkeypatch.setattr(shard_task.ShardTask, "__call__", stop_once)
     with pytest.raises(KeyboardInterrupt):

@@ -15,6 +15,7 @@ import xxhash
 from packprep.store.files import file_size, is_remote, list_names, remotely, retrying, upload
 
 PART = ".part"  # ends the name of a file that is being written
+_STRIDE = 2**25
 
 
 @contextmanager
@@ -36,11 +37,15 @@ def creating(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         part.unlink(missing_ok=True)
 
 
-def start_writing_out(file: BinaryIO, start: int) -> None:
-    """Have the disk take the bytes from `start` on now, so that the sync at the end is short."""
-    if hasattr(os, "posix_fadvise"):
+def start_writing_out(file: BinaryIO, before: int) -> None:
+    """Have the disk take each stride that is filled, so that the sync at the end is short.
+
+    `before` is where the file ended before the last write.
+    """
+    filled = file.tell() // _STRIDE * _STRIDE
+    if filled > before and hasattr(os, "posix_fadvise"):
         with suppress(OSError):  # it is only advice
-            os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), 0, filled, os.POSIX_FADV_DONTNEED)
 
 
 def write_record(path: Path, fields: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Write one shard. This runs on a thread, or on a worker of a cluster."""
 
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -42,10 +43,11 @@ class ShardTask:
             return Shard(**record["shard"]), record["targets"]
         return None
 
-    def __call__(self) -> Written:
+    def __call__(self, turn: AbstractContextManager[object]) -> Written:
+        """It holds `turn` while it computes, and not while it waits for the disk to sync."""
         source = self.source.in_order() if isinstance(self.source, Slices) else self.source
         slots, parts = bounds_of(self.schedule.lengths), []
-        with creating(self.folder / self.name) as file:
+        with creating(self.folder / self.name) as file, turn:
             with pa.ipc.new_file(hashed := _Hashing(file), self.schema) as writer:
                 for start, stop in self.batches:
                     part = slice_packs(self.schedule, start, stop)

@@ -3,9 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from threading import Semaphore
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from packprep.progress import progress
 from packprep.ragged import bounds_of, row_sums, runs
 from packprep.schedule import Schedule, select_packs, step_bounds
 from packprep.store.durable import remove
+from packprep.store.files import is_remote
 from packprep.store.folder import Claim
 from packprep.store.manifest import Shard
 from packprep.store.mapped import MappedCorpus
@@ -27,6 +30,7 @@ SHARD_SIZE = 2**26
 BATCH_SIZE = 2**20
 _PIECE_SIZE = 16
 _PACK_SIZE = 128  # keeps a shard's index, which a reader loads whole, small
+_SYNCING = 6  # shards that may wait for the disk
 
 
 @dataclass
@@ -76,10 +80,9 @@ class Writer:
         try:
             if self.corpus and not self.seeks_are_cheap:
                 tasks = self._shuffled(list(tasks), self.corpus, spills)
-            # Some threads always wait for the storage.
-            workers = replace(self.workers, count=self.workers.count * 3 // 2)
+            workers, turn = self._writers()
             with progress("Writing", "tokens", tokens) as advance:
-                for (shard, targets), size in workers.map(_write, tasks):
+                for (shard, targets), size in workers.map(partial(_write, turn), tasks):
                     layout.shards.append(shard)
                     layout.sums["loss_tokens"] += targets
                     advance(size)
@@ -87,6 +90,13 @@ class Writer:
             with suppress(OSError):
                 remove(spills)
         return layout
+
+    def _writers(self) -> tuple[Workers, AbstractContextManager[object]]:
+        """Copying tokens outruns a disk, so more threads take turns while others' shards sync."""
+        count, is_local = self.workers.count, not is_remote(self.claim.new_shards)
+        if self.corpus and self.seeks_are_cheap and is_local and not self.workers.executor:
+            return Workers(count + _SYNCING if count > 1 else 1), Semaphore(count)
+        return self.workers, nullcontext()
 
     def _tasks(
         self, parts: Iterable[Schedule], corpus: MappedCorpus | None, layout: Layout
@@ -156,8 +166,8 @@ def _control_groups() -> Iterator[Path]:
                     yield Path(f"/sys/fs/cgroup/{kinds}/{own}", name)
 
 
-def _write(task: ShardTask) -> tuple[Written, int]:
-    return task.finished() or task(), int(task.schedule.lengths.sum(dtype=np.int64))
+def _write(turn: AbstractContextManager[object], task: ShardTask) -> tuple[Written, int]:
+    return task.finished() or task(turn), int(task.schedule.lengths.sum(dtype=np.int64))
 
 
 def _name(plan_id: str, number: int) -> str:
