@@ -1,12 +1,12 @@
 """Find the JSON file that `--model` names, on disk or on the Hugging Face hub."""
 
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 from packprep.errors import ConfigError
+from packprep.json_object import parse_object
 
 CONFIG = "config.json"
 MAX_BYTES = 2**24  # a larger file holds weights or a vocabulary
@@ -66,14 +66,4 @@ def _read(path: Path, name: str) -> dict[str, Any]:
         raise ConfigError(f"{name}: it cannot be read ({error}). {_REMEDY}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{name}: far too large for a {CONFIG}. {_REMEDY}")
-    try:
-        fields = json.loads(data)
-    except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"{name}, line {error.lineno}: not valid JSON ({error.msg}). {_REMEDY}"
-        ) from None
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise ConfigError(f"{name}: not a JSON object. {_REMEDY}")
-    return fields
+    return parse_object(data, name, _REMEDY, ConfigError)

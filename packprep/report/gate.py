@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import ConfigError, PackprepError
+from packprep.json_object import parse_object
 from packprep.model.fields import is_between
 from packprep.table import suggestion, table
 
@@ -95,20 +96,13 @@ def _parse(name: str, text: str, figure: float) -> Tolerance:
 def _read(path: Path, needed: list[str]) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            recorded = json.loads(file.read(MAX_BYTES))
+            data = file.read(MAX_BYTES)
     except OSError as error:
         problem = error.strerror or type(error).__name__
         raise PackprepError(
             f"{path}: the golden file is unreadable ({problem}). {_REMEDY}"
         ) from None
-    except json.JSONDecodeError as error:
-        raise PackprepError(
-            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). {_REMEDY}"
-        ) from None
-    except (ValueError, RecursionError):
-        recorded = None
-    if not isinstance(recorded, dict):
-        raise PackprepError(f"{path}: not a JSON object. {_REMEDY}")
+    recorded = parse_object(data, path, _REMEDY, PackprepError)
     for name in needed:
         if name not in recorded:
             raise PackprepError(f"{path}: it has no {name}, which the gate checks. {_REMEDY}")

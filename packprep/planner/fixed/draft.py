@@ -3,6 +3,8 @@
 Each wave gets a time *ceiling*. The pieces then go, longest first, to the *lane* that a rule ranks
 highest among those with room in tokens and in time. A lane is what must keep under a ceiling: a
 pack where ranks wait after each wave, and all of a rank's packs where they wait after the step.
+
+All of this is one kernel. Its parts stay in this file, as Numba's cache watches no other.
 """
 
 from typing import Any, NamedTuple
