@@ -184,15 +184,23 @@ def test_a_reader_pickles_without_its_data(index_only):
     assert torch.equal(next(iter(pickle.loads(pickled)))[0].tokens, reader[1][0].tokens)
 
 
+def held(folder):
+    """How many descriptors and mappings of this process lie in a folder, and in no other test's."""
+    prefix, process = f"{Path(folder).resolve()}/", Path("/proc/self")
+    targets = [os.path.realpath(link) for link in (process / "fd").iterdir()]
+    return "".join(targets).count(prefix), (process / "maps").read_text().count(prefix)
+
+
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts descriptors in /proc")
 def test_thousands_of_shards_keep_few_files_open(monkeypatch):
     monkeypatch.setattr(writer, "SHARD_SIZE", 1)
     corpus = write_jsonl("data.jsonl", [{"input_ids": [i, i]} for i in range(2000)])
     make_plan(corpus, "plan", PlanConfig(seq_len=2, micro_batches=1))
     assert len(os.listdir("plan/packs")) == 2000
-    before = len(os.listdir("/proc/self/fd"))
     reader = PackedReader("plan")
     steps = list(reader)
-    assert len(os.listdir("/proc/self/fd")) <= before
-    assert Path("/proc/self/maps").read_text().count("plan/packs") <= 2
+    assert held("plan") == (0, 1)  # the last shard
     assert sorted(int(step[0].tokens[0]) for step in steps) == list(range(2000))
+    del reader
+    with open("plan/manifest.json"):
+        assert held("plan") == (1, 0)
