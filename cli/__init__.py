@@ -11,6 +11,7 @@ from packprep.wording import printable, printable_lines
 from .calibrate import calibrate
 from .compare import compare
 from .demo import demo
+from .doctor import doctor
 from .export import export
 from .inspect import inspect
 from .plan import plan
@@ -67,7 +68,20 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[calibrate, compare, demo, export, inspect, plan, presets, scan, show, trace, verify],
+    commands=[
+        calibrate,
+        compare,
+        demo,
+        doctor,
+        export,
+        inspect,
+        plan,
+        presets,
+        scan,
+        show,
+        trace,
+        verify,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="packprep")

@@ -4,6 +4,8 @@ import json
 
 import click
 
+from packprep.settings.plan_fields import RUN_SETTINGS
+
 from .options import SETTINGS, Given, Sectioned, json_option, setting_options, workers_option
 
 
@@ -18,7 +20,7 @@ from .options import SETTINGS, Given, Sectioned, json_option, setting_options, w
 )
 @json_option
 @workers_option
-@setting_options([name for name in SETTINGS if name != "scheduler"])
+@setting_options([name for name in SETTINGS if name not in ("scheduler", *RUN_SETTINGS)])
 def compare(
     corpus: tuple[str, ...], gpus: int | None, json_output: bool, workers: int | None, given: Given
 ) -> None:

@@ -16,7 +16,7 @@ from packprep.settings.counts import parse_count, thousands_ambiguity
 from packprep.settings.flags import REPEATED, flag
 from packprep.settings.grid import Sync
 from packprep.settings.layers import Settings, override
-from packprep.settings.plan_fields import BlendBy, Overlong
+from packprep.settings.plan_fields import BlendBy, LossMean, Overlong
 from packprep.settings.presets import read_preset
 from packprep.settings.scan_config import OnError, Quoting, Targets
 from packprep.settings.settings_file import read_settings, setting_name
@@ -48,6 +48,19 @@ class Length(click.ParamType):
         if ambiguity:
             self.fail(ambiguity, param, ctx)
         return float(click.FLOAT.convert(value, param, ctx))
+
+
+class Holdout(click.ParamType):
+    name = "count|share"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        text: Any = str(value).strip()
+        if text.endswith("%"):
+            share = click.FloatRange(0, 100, max_open=True).convert(text[:-1], param, ctx)
+            return float(share) / 100
+        if text.startswith(("0.", ".")):
+            return float(click.FLOAT.convert(text, param, ctx))
+        return parse_count(text) or Length().convert(text, param, ctx)
 
 
 class Numbers(click.ParamType):
@@ -110,6 +123,13 @@ SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
         "blend_by": (BlendBy, "What the weights are shares of."),
         "total_tokens": (Count(), "The run's length, such as 10B; sources repeat.", "no total"),
         "total_steps": (Count(), "Instead: the run's length in steps.", "no total"),
+    },
+    "Run": {
+        "after": (str, "Continue the run that trained on this plan.", "none"),
+        "after_step": (int, "The number of that plan's steps that were trained.", "all"),
+        "holdout": (Holdout(), "Samples for PLAN/holdout: a count, or a share.", "none"),
+        "ramp_up": (str, "Smaller first steps, as SIZE:STEPS, such as 1:100,2:50.", "none"),
+        "loss_mean": (LossMean, "Whether each target or each sample counts equally."),
     },
     "Model": {
         "model": (str, "A config.json, its folder, a hub name or a cost file.", "none"),

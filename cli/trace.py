@@ -31,6 +31,15 @@ def trace(plan: str, ids: tuple[int, ...], steps: bool, json_output: bool) -> No
     manifest = read_manifest(locate(plan))
     for origin, sample in zip(origins_of(manifest, ids), found, strict=True):
         source = f" (source {origin.source})" if len(manifest.sources) > 1 else ""
-        click.echo(printable(f"{origin.id}: {origin.place}{source}"))
+        held = ", held out" if sample.get("held_out") else ""
+        click.echo(printable(f"{origin.id}: {origin.place}{source}{held}"))
+        for use in sample.get("earlier", []):
+            known = f"as sample {use['id']}: {_listed(use['steps'] or [])}"
+            text = "not known, as that plan is gone" if use["id"] is None else known
+            click.echo(printable(f"  steps of {use['plan']}, {text}"))
         if steps:
-            click.echo(f"  steps: {', '.join(map(str, sample['steps'])) or 'none'}")
+            click.echo(f"  steps: {_listed(sample['steps'])}")
+
+
+def _listed(steps: list[int]) -> str:
+    return ", ".join(map(str, steps)) or "none"

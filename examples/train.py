@@ -90,6 +90,8 @@ def pipeline(model: Any, device: torch.device) -> Backward:
         return kind(stage, count, summed_loss, scale_grads=False)
 
     def backward(step: Step) -> torch.Tensor:
+        if step[0].loss_weights is not step[0].loss_mask:
+            raise SystemExit("The plan's loss has weights, which this pipeline does not apply.")
         names = "tokens", "labels", "position_ids", "cu_seqlens_padded"
         tokens, labels, positions, sums = (torch.stack([vars(b)[n] for b in step]) for n in names)
         losses = [torch.zeros((), device=device)] if first else []

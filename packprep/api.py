@@ -12,14 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from packprep.errors import ConfigError, RowError
 from packprep.plan import verify
+from packprep.plan.manifest import damaged
 from packprep.plan.origins import origins_of, steps_using
 from packprep.plan.stored import Plan
 from packprep.report.render import pack_text
 from packprep.settings.config import PlanConfig
 from packprep.settings.layers import make_scan_config
 from packprep.settings.scan_config import invalid, is_number
+from packprep.stages.chain import earlier_uses, held_out_among
+from packprep.stages.history import History
 from packprep.storage.files import locate
-from packprep.storage.names import SKIPPED
+from packprep.storage.names import HOLDOUT, SKIPPED
 from packprep.tasks.progress import progress
 from packprep.tasks.workers import worker_count
 from packprep.wording import counted, printable
@@ -97,12 +100,22 @@ def verify_plan(plan: Folder, *, corpus: "Paths | None" = None) -> str:
     counts = opened.manifest.counts
     with progress("Verifying", "packs", counts.packs) as advance:
         verify.verify_plan(opened, advance)
+    stage = opened.manifest.stage
+    if stage:
+        History.of(opened)
+    if stage and stage.held_out:
+        holdout = Plan(opened.folder / HOLDOUT)
+        if getattr(holdout.manifest.stage, "holdout_of", None) != opened.manifest.plan_id:
+            raise damaged(holdout.folder, "it is not this plan's holdout")
+        verify_plan(str(holdout.folder), corpus=corpus)
     for name in opened.strays:
         _log.warning(f"packs/{name} is not part of this plan. Delete it.")
 
     config = opened.manifest.settings
     tokens = f"each of {counted(counts.tokens // config.epochs, 'token')} exactly once"
-    if config.blends:
+    if config.after:
+        tokens = f"{counted(counts.tokens, 'token')}, each as often as this stage uses it"
+    elif config.blends:
         tokens = f"{counted(counts.tokens, 'token')}, each as often as the blend uses its sample"
     elif config.epochs > 1:
         tokens += f" in each of {config.epochs} epochs"
@@ -148,6 +161,8 @@ def trace_samples(
     `ids` is one sample id or several, such as a batch's `sample_ids`. Each gets a dict with its
     `id`, `source`, `file`, `row` (from 0) and `line` (from 1, or None if rows are not lines).
     With `steps` the whole plan is read, and each dict also has the `steps` of the sample's pieces.
+    A plan that continues others then adds `earlier`: each one's `plan`, `plan_id`, `id` and trained
+    `steps`. A plan with a holdout adds `held_out`.
     """
     _check_switches(steps=steps)
     samples = _sample_ids(ids)
@@ -156,6 +171,12 @@ def trace_samples(
     if steps:
         steps_by_id = steps_using(opened, samples)
         found = [origin | {"steps": steps_by_id[origin["id"]]} for origin in found]
+    if steps and opened.manifest.chain:
+        earlier = earlier_uses(opened, samples)
+        found = [origin | {"earlier": earlier[origin["id"]]} for origin in found]
+    if opened.manifest.stage and opened.manifest.stage.held_out:
+        held = held_out_among(opened, samples)
+        found = [origin | {"held_out": origin["id"] in held} for origin in found]
     return found
 
 

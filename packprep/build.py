@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -19,26 +19,26 @@ from packprep.corpus.scan import checks
 from packprep.corpus.scan.prepare import prepare_scan
 from packprep.corpus.scan.store import scan_into_store
 from packprep.corpus.scan.whole import Corpus, scan
-from packprep.errors import PlanError, RowError
-from packprep.plan.checksums import index_checksum
-from packprep.plan.counts import account, as_source, count_cut_bare, lost_targets
-from packprep.plan.folder import commit, working_in
-from packprep.plan.manifest import Counts, Manifest, make_plan_id
+from packprep.errors import ConfigError, PlanError, RowError
+from packprep.plan.counts import as_source, count_cut_bare, lost_targets
+from packprep.plan.folder import check_holdout_is_free, commit, working_in
+from packprep.plan.manifest import Counts, Manifest
 from packprep.plan.writer import Writer
-from packprep.planner.blend import plan_blend
-from packprep.planner.epochs import schedule_parts
 from packprep.planner.pieces import kept_lengths
-from packprep.planner.sample_count.schedulers import BUILT_IN, find_scheduler
+from packprep.planner.sample_count.schedulers import find_scheduler
 from packprep.report.forecast import forecast_of
 from packprep.report.render.forecast import shortage
 from packprep.report.tally import Tally
-from packprep.schedule import Schedule
 from packprep.settings.config import PlanConfig, ready_to_plan
+from packprep.settings.ramp import ramp_steps
 from packprep.settings.run import Run
 from packprep.settings.scan_config import ScanConfig
+from packprep.stages.chain import open_parent
+from packprep.stages.planning import Planned, plan_corpus
 from packprep.storage.cache import fits_in_memory
 from packprep.storage.claims import Claim
 from packprep.storage.files import is_remote, locate
+from packprep.storage.names import HOLDOUT
 from packprep.tasks.workers import Workers, worker_count
 
 if TYPE_CHECKING:
@@ -53,12 +53,6 @@ _ENTRY_BYTES = 5  # for each token: its id and its mask
 _log = logging.getLogger("packprep")
 
 
-class _Planned(NamedTuple):
-    plan_id: str
-    parts: Iterable[Schedule]  # each may be planned only when the writer asks for it
-    uses: np.ndarray | None  # in a blend, how often each sample is drawn
-
-
 def build_plan(
     given: "Sources",
     output: Output,
@@ -71,6 +65,7 @@ def build_plan(
     pool = Workers(worker_count(workers), executor)
     config = ready_to_plan(config)
     find_scheduler(config.scheduler)  # before the scan, which can take long
+    parent = open_parent(config, folder)
     with _explained(folder, "plan"):
         prepared = prepare_scan(given, config, config.lengths)
         config = prepared.config  # a token store brings its settings
@@ -81,59 +76,60 @@ def build_plan(
             _log.info(f"Planning {len(corpus.lengths):,} samples")
             checks.check_samples(corpus, config)
             try:
-                planned = _plan(corpus, config, pool)
-                manifest = _write(planned, corpus, config, claim, pool)
+                planned = plan_corpus(corpus, config, parent, pool)
+                manifest, history = _write(planned, corpus, claim, pool)
+                _check_targets(corpus, manifest.counts)
+                if planned.holdout:
+                    _write_holdout(planned.holdout, corpus, claim.folder, pool)
             except RowError as error:
                 raise corpus.fault(error) from None
             corpus.check_unchanged()
-            commit(claim, manifest, corpus.skipped_rows())
+            commit(claim, manifest, corpus.skipped_rows(), history)
+    if manifest.counts.steps <= ramp_steps(config.ramp):
+        _log.warning("The plan ends before --ramp-up does, so no step has the full size.")
     expected = forecast_of(manifest)
     if expected and expected.lacking_gib:
         _log.warning(shortage(config, expected))
     return manifest
 
 
-def _plan(corpus: Corpus, config: PlanConfig, pool: Workers) -> _Planned:
-    run = Run.of(config)
-    is_custom = config.scheduler not in BUILT_IN
-    executor = None if is_custom else pool.executor  # only this process has registered it
-    maker = __version__  # with whatever else decides the plan, but for the files and the settings
-    parts: Iterable[Schedule]
-    if config.blends:
-        names = corpus.prepared.names
-        blend = plan_blend(corpus.lengths, corpus.source_bounds, run, pool.count, executor, names)
-        parts = blend.parts
-        uses = blend.uses
-        maker += index_checksum(corpus.source_bounds)
-    else:
-        parts = schedule_parts(corpus.lengths, run, pool.count, executor)
-        uses = None
-    if is_custom:  # its name does not say what it does
-        parts = list(parts)
-        for part in parts:
-            maker += index_checksum(np.concatenate(list(vars(part).values())))
-    return _Planned(make_plan_id(corpus.files, config, maker), parts, uses)
+def _write_holdout(planned: Planned, corpus: Corpus, folder: Path, pool: Workers) -> None:
+    """Just before its plan is committed."""
+    check_holdout_is_free(folder)
+    with working_in(folder / HOLDOUT, force=True) as claim:
+        manifest, _ = _write(planned, corpus, claim, pool)
+        if not manifest.counts.loss_tokens:
+            raise ConfigError("The samples that are held out have no target. Raise --holdout.")
+        corpus.check_unchanged()
+        commit(claim, manifest, [])
+    for source in manifest.sources:
+        if not source.planned_samples:
+            _log.warning(f"{source.name}: the holdout has no sample of it.")
 
 
 def _write(
-    planned: _Planned, corpus: Corpus, config: PlanConfig, claim: Claim, pool: Workers
-) -> Manifest:
-    """Write the shards, and return the manifest that will make them a plan."""
+    planned: Planned, corpus: Corpus, claim: Claim, pool: Workers
+) -> tuple[Manifest, bytes | None]:
+    """Write the shards, and return the manifest that will make them a plan, and its history."""
+    config = planned.config
     lengths = corpus.lengths
     tally = Tally(Run.of(config), pool.count)
-    tokens = config.total_tokens if config.blends else corpus.token_count * config.epochs
+    is_drawn = config.blends or config.after
+    tokens = config.total_tokens if is_drawn else corpus.token_count * config.epochs
     written = Writer(
         config=config,
         plan_id=planned.plan_id,
         claim=claim,
         corpus=corpus.tokens,
         token_type=corpus.token_type,
+        has_row_weights=corpus.has_row_weights,
         sample_lengths=lengths,
         seeks_are_cheap=_seeks_are_cheap(corpus, pool),
         workers=pool,
     ).write(tally.watch(planned.parts), tokens)
     kept = kept_lengths(lengths, Run.of(config))
-    by_source = account(lengths, kept, planned.uses, corpus.source_bounds, config)
+    outcome = planned.outcome()
+    by_source = outcome.by_source
     sums = sum(by_source, Counter[str]())
     found = sums + written.sums + corpus.tally
     found[_OVERLONG.get(config.overlong, "overlong")] = sums["overlong"]
@@ -144,16 +140,13 @@ def _write(
     if corpus.tokens and has_masks and found["truncated_samples"]:
         found["samples_without_targets"] += count_cut_bare(lengths, kept, corpus.tokens)
     counts = Counts(**{field.name: found[field.name] for field in fields(Counts)})
-    if corpus.tokens:
-        checks.check_planned_targets(corpus, counts.loss_tokens, counts.lost_tokens)
-        checks.warn_of_doubts(corpus, counts.lost_tokens, counts.lost_targets)
-    return Manifest(
+    manifest = Manifest(
         plan_id=planned.plan_id,
         release=__version__,
         settings=config,
         token_type=corpus.token_type,
         counts=counts,
-        epoch_steps=written.epoch_steps(config.epochs),
+        epoch_steps=outcome.epoch_steps or written.epoch_steps(config.epochs),
         cp_sizes=sorted(written.cp_sizes),
         peak_pieces=written.peak_pieces,
         coverage=sums["coverage"] % 2**64,
@@ -167,7 +160,16 @@ def _write(
         sources=list(map(as_source, corpus.prepared.names, by_source)),
         files=corpus.files,
         shards=written.shards,
+        stage=outcome.stage,
+        has_row_weights=corpus.has_row_weights,
     )
+    return manifest, outcome.history
+
+
+def _check_targets(corpus: Corpus, counts: Counts) -> None:
+    if corpus.tokens:
+        checks.check_planned_targets(corpus, counts.loss_tokens, counts.lost_tokens)
+        checks.warn_of_doubts(corpus, counts.lost_tokens, counts.lost_targets)
 
 
 def _seeks_are_cheap(corpus: Corpus, pool: Workers) -> bool:

@@ -24,6 +24,9 @@ class Purpose(IntEnum):
     STAND_INS = 11
     CHUNKS = 12
     CHUNK_SEEDS = 13
+    STAGES = 14
+    BACKLOG = 15
+    RAMP = 16
 
 
 def stream(seed: int, purpose: Purpose, epoch: int = 0) -> np.random.PCG64:

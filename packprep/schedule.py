@@ -41,6 +41,22 @@ class Schedule:
         return int(self.step[-1] - self.step[0]) + 1
 
 
+def lone_pack(lengths: np.ndarray, padded_lengths: np.ndarray, cp_size: int) -> Schedule:
+    """One pack of such pieces, on the first ranks. It does not say which samples they are."""
+    zero = np.zeros(1, np.int64)
+    return Schedule(
+        step=zero,
+        micro_batch=zero,
+        rank=zero,
+        cp_size=np.array([cp_size]),
+        bounds=np.array([0, len(lengths)]),
+        sample_ids=np.zeros_like(lengths),
+        sample_offsets=np.zeros_like(lengths),
+        lengths=lengths,
+        padded_lengths=padded_lengths,
+    )
+
+
 def check_range(lengths: np.ndarray) -> None:
     """Of int32 or int64. Read as unsigned, a negative length is huge, so one pass does."""
     most = min(MAX_SAMPLE, np.iinfo(lengths.dtype).max)

@@ -38,17 +38,22 @@ NOT_RUN = {
     r"^pip |-m zipfile": "it installs",
     r"^scripts/": "CI runs it, and it makes an environment",
     r"^(python )?benchmarks/": "a benchmark takes minutes",
-    r"^torchrun ": "test_trainers.py runs that script on two ranks",
+    r"^torchrun ": "other tests run it on two ranks",
     r"^python examples/toy_data.py$": "a fixture runs it once for all pages",
     r"dask_jobqueue": "it needs Slurm",
-    r"^-from megatron": "it changes Megatron's own source",
+    r"(?m)^\+from packprep": "tests/trainers runs it, in that trainer's environment",
 }
-NOT_CODE = {"text", "csv", "json", "toml"}
+NOT_CODE = {"text", "csv", "json", "toml", "yaml"}
 # What the prose quotes of other programs.
-OTHERS_FLAGS = {"--calculate-per-token-loss", "--eod-mask-loss", "--train-iters"}
+OTHERS_FLAGS = {
+    "--sequence-packing-scheduler",
+    "--calculate-per-token-loss",
+    "--eod-mask-loss",
+    "--train-iters",
+}
 OTHERS_KEYWORDS = {
     *("resume_from_checkpoint", "calculate_per_token_loss", "variable_seq_lengths"),
-    *("batch_size", "num_workers", "data_files", "sort_keys", "sep"),
+    *("eval_dataset", "batch_size", "num_workers", "data_files", "sort_keys", "sep"),
 }
 
 MODULES = packprep, packprep.runtime
@@ -114,6 +119,7 @@ def training_script():
     step = packprep.PackedReader("plan")[0]
     return {
         "packprep": packprep,
+        "torch": torch,
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters(), 0.01),
         "per_token_log_probs": lambda model, batch: batch["tokens"].float(),
@@ -168,7 +174,7 @@ def test_examples_run_in_their_order_and_print_what_is_shown(name, toy_data, cli
             exec(compile(example.text, name, "exec"), script)
 
 
-@pytest.mark.parametrize("name", ["fine-tune", "megatron", "compare", "resume"])
+@pytest.mark.parametrize("name", ["fine-tune", "megatron", "compare", "resume", "stages"])
 def test_each_task_shows_real_output(name):
     compared = filter(runs, examples(PAGES[f"docs/{name}.md"]))
     assert any(re.search(r"\d", example.output or "") for example in compared)
@@ -192,6 +198,8 @@ def flags_in(folder):
 
 
 def check_command(words):
+    if words[0] == "torchrun" and "packprep" in words:
+        words = words[words.index("packprep") :]
     if words[0] == "packprep":
         arguments = words[2 : words.index(">") if ">" in words else None]
         main.commands[words[1]].make_context(words[1], arguments)
@@ -201,11 +209,19 @@ def check_command(words):
             assert flags(" ".join(words[at:])) <= flags_in((ROOT / word).parent)
 
 
+def exported_by(module):
+    """An adapter whose trainer is not installed cannot be imported."""
+    if module in ("packprep", "packprep.runtime"):
+        return set(sys.modules[module].__all__)
+    source = (ROOT / module.replace(".", "/")).with_suffix(".py").read_text()
+    return set(ast.literal_eval(re.search(r"(?m)^__all__ = (.*)", source)[1]))
+
+
 def check_python(text):
     """Its packprep names exist, and take the arguments that it passes."""
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("packprep"):
-            assert {alias.name for alias in node.names} <= set(sys.modules[node.module].__all__)
+            assert {alias.name for alias in node.names} <= exported_by(node.module)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).startswith("packprep."):
             keywords = {keyword.arg: None for keyword in node.keywords}
             inspect.signature(pkgutil.resolve_name(ast.unparse(node.func))).bind(
@@ -220,6 +236,7 @@ def keywords_of(*functions):
 KEYWORDS = keywords_of(
     *(value for name, value in PUBLIC.items() if not name.endswith("Error")),
     packprep.ParallelGroups.from_mesh,
+    packprep.Batch.as_hf,
     packprep.runtime.with_plan(Trainer).__init__,
 )
 
@@ -336,7 +353,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.split()) for page in PAGES.values()) < 15_000
+    assert sum(len(page.split()) for page in PAGES.values()) < 17_000
 
 
 def test_the_site_builds_strictly_and_lists_every_flag_and_architecture():

@@ -13,7 +13,7 @@ from packprep.settings.config import PlanConfig
 from packprep.settings.flags import flag
 from packprep.settings.grid import MAX_SEQ_LEN
 from packprep.settings.layers import Settings, make_config, read_cost
-from packprep.settings.plan_fields import MICRO_BATCHES
+from packprep.settings.plan_fields import MICRO_BATCHES, RUN_SETTINGS
 from packprep.settings.scan_config import invalid, is_number
 from packprep.settings.settings_file import PER_RANK
 
@@ -121,6 +121,7 @@ class Search:
         if dynamic and dp * self._pack(cp) > MAX_SEQ_LEN:
             candidate["max_sample_len"] = MAX_SEQ_LEN
         config = make_config(candidate)
+        config.refuse_any(RUN_SETTINGS, "has no effect on a comparison. Leave it out")
         if self.context is not None and self.context < config.longest_piece:
             config = make_config(candidate | {"max_sample_len": self.context})
         if config.longest_piece >= self._piece(longest):

@@ -22,6 +22,7 @@ class Place(Flag):
 class Meaning(Enum):
     # These are honoured.
     SWITCH = auto()  # 1 or true to train on it, and 0 or false not to
+    WEIGHT = auto()  # a switch that, on a row or a turn, may also be any number above 0
     INVERTED_SWITCH = auto()
     SPANS = auto()  # of a turn's content, each with a switch
     REASONING_SPANS = auto()
@@ -53,6 +54,8 @@ _TABLE = [
     (Meaning.SWITCH, _EVERYWHERE, "has_loss train_on step_loss_mask"),
     (Meaning.SWITCH, _ROWS, "sample_weight example_weight loss_multiplier"),
     (Meaning.SWITCH, Place.TURN | Place.PART, "loss_mask label"),
+    (Meaning.WEIGHT, _ROWS | Place.TURN, "weight loss_weight loss_scale"),
+    (Meaning.WEIGHT, _ROWS, "sample_weight example_weight loss_multiplier"),
     (Meaning.INVERTED_SWITCH, _EVERYWHERE, "masked"),
     (Meaning.SPANS, Place.TURN, "train_detail training_detail train_details"),
     (Meaning.REASONING_SPANS, Place.TURN, "reasoning_train_detail reasoning_training_detail"),

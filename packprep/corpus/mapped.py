@@ -18,7 +18,7 @@ from packprep.corpus.changes import (
     file_changed,
     read_steadily,
 )
-from packprep.corpus.pieces import PieceTokens, join_tokens, select_tokens
+from packprep.corpus.pieces import PieceTokens, join_tokens, select_tokens, with_columns
 from packprep.corpus.samples import IGNORE, TOKENS, RawRows, clean
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of
@@ -155,7 +155,7 @@ class MappedCorpus:
         kept: int,
         watches: Sequence[Watch] = (),
     ) -> None:
-        self.kept = kept  # the number of kept columns
+        self.kept = kept  # the number of kept columns, with the weights if some file has any
         self._bounds = bounds_of(np.array(samples))
         self._openers = openers
         self._watches = watches
@@ -266,7 +266,8 @@ class MappedCorpus:
     ) -> PieceTokens:
         file = self._file(number)
         try:
-            return file.read(ids - self._bounds[number], offsets, lengths, token_type)
+            tokens = file.read(ids - self._bounds[number], offsets, lengths, token_type)
+            return with_columns(tokens, self.kept)
         except FileChanged as change:
             raise file_changed(change.path) from None
         except RowError:  # the scan found no fault in this file

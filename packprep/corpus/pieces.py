@@ -1,10 +1,11 @@
 """The tokens of some pieces, and how to join, choose and cut them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packprep.corpus.samples import IGNORE
 from packprep.ragged import bounds_of
 from packprep.storage.values import take
 
@@ -19,6 +20,19 @@ class PieceTokens:
     # A row for each kept column: its value at each token, and at each piece's last label.
     extras: np.ndarray | None = None
     last_extras: np.ndarray | None = None
+
+
+def with_columns(tokens: PieceTokens, count: int) -> PieceTokens:
+    """If it lacks the last of so many kept columns, that is the weights, and they are all 1."""
+    if count == (0 if tokens.extras is None else len(tokens.extras)):
+        return tokens
+    extras = np.ones((count, len(tokens.input_ids)), np.float32)
+    last_extras = np.empty((count, len(tokens.last_labels)), np.float32)
+    last_extras[-1] = tokens.last_labels != IGNORE
+    if tokens.extras is not None:
+        extras[:-1] = tokens.extras
+        last_extras[:-1] = tokens.last_extras
+    return replace(tokens, extras=extras, last_extras=last_extras)
 
 
 def join_tokens(parts: Sequence[PieceTokens]) -> PieceTokens:

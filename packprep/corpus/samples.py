@@ -18,6 +18,7 @@ OPTIONAL = ("labels", *MASKS, "attention_mask", "position_ids")
 PACKED = ("seq_lengths", "seq_start_id", "cu_seqlens")
 OTHER_MASK = "mask:"  # and its name: the role of a mask that only the scan reads
 KEPT = "kept:"  # and its name: the role of a column from --keep-column
+WEIGHT = "@weight"  # the last of the kept columns, wherever a row or a turn has a weight
 MAX_TOKENS = 2**30  # of a sample
 IF_LENGTHS = " If it holds only lengths, pass --lengths."
 
@@ -46,7 +47,7 @@ class Samples:
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # float32 by token, by name
     skipped: tuple[tuple[int, str], ...] = ()  # bad rows, left empty: each with its place and cause
     reading: Reading | None = None
-    has_other_mask: bool = False  # so the file, read in place, would give other targets
+    has_other_mask: bool = False  # so the file, read in place, would give other targets or weights
 
     def target_counts(self) -> np.ndarray:
         """Each sample's targets. Its first token is never one, as nothing predicts it."""
@@ -198,7 +199,7 @@ def _clean(raw: RawRows, append_eos: int | None) -> Samples:
         bounds=bounds,
         padding_stripped=int(raw.bounds[-1] - bounds[-1]),
         extras={name: _kept(columns[KEPT + name], name, bounds) for name in kept},
-        has_other_mask=bool(other_masks),
+        has_other_mask=bool(other_masks) or WEIGHT in kept,
     )
     return _with_eos(samples, append_eos) if append_eos is not None and len(tokens) else samples
 

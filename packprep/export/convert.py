@@ -43,6 +43,11 @@ def export_plan(
             f"{plan.folder}: a plan made with --lengths has no tokens to export. "
             "Plan the corpus itself."
         )
+    if manifest.is_weighted:
+        raise PlanError(
+            f"{plan.folder}: its loss has weights, and {trainer.name}'s format has no place for "
+            "them. Plan with --loss-mean token, and with --ignore-key for a row's weight."
+        )
     plan.find_corpus(corpus)
     folder = folder.absolute()
     waves: set[int] = set()

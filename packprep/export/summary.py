@@ -24,8 +24,9 @@ def summarize(manifest: Manifest, trainer: TrainerFormat, folder: Path, waves: s
     steps, left = divmod(rows, micro_batches * config.dp)
     if left:
         notes.append(f"The end: {trainer.last_step} the last {counted(left, 'row')}.")
-    if config.epochs > 1:
-        notes.append(f"Epochs: the rows hold all {config.epochs}, so train for one pass.")
+    epochs = len(manifest.epoch_steps)
+    if epochs > 1:
+        notes.append(f"Epochs: the rows hold all {epochs}, so train for one pass.")
     return "\n".join(
         [
             f"Exported {counted(rows, 'pack')} with {counted(counts.tokens, 'token')} to {folder}.",

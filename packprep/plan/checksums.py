@@ -10,7 +10,12 @@ from packprep.ragged import bounds_of, ranges, row_maxima
 from packprep.schedule import Schedule
 
 
-def schedule_checksums(schedule: Schedule, loss_tokens: np.ndarray, plan_id: str) -> np.ndarray:
+def schedule_checksums(
+    schedule: Schedule,
+    loss_tokens: np.ndarray,
+    plan_id: str,
+    piece_weights: np.ndarray | None = None,
+) -> np.ndarray:
     """The upper half of each row's checksum: of everything but its tokens.
 
     It hashes lines of four numbers: two lines for the pack, and then one for each piece.
@@ -27,7 +32,9 @@ def schedule_checksums(schedule: Schedule, loss_tokens: np.ndarray, plan_id: str
         (schedule.sample_ids, schedule.sample_offsets, schedule.lengths, schedule.padded_lengths)
     )
     seeds = np.full(packs, int(plan_id, 16), np.uint64)
-    return _hash_rows(table, 4 * bounds, seeds).astype(np.uint32)
+    if piece_weights is not None:
+        seeds = hash_rows(piece_weights, schedule.bounds, seeds)
+    return hash_rows(table, 4 * bounds, seeds).astype(np.uint32)
 
 
 def token_checksums(tokens: PieceTokens, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
@@ -39,11 +46,11 @@ def token_checksums(tokens: PieceTokens, lengths: np.ndarray, bounds: np.ndarray
     hashes = np.zeros(len(bounds) - 1, np.uint64)
     if tokens.extras is not None and tokens.last_extras is not None:
         for values, last_values in zip(tokens.extras, tokens.last_extras, strict=True):
-            hashes = _hash_rows(last_values, bounds, hashes)
-            hashes = _hash_rows(values, slots, hashes)
-    hashes = _hash_rows(tokens.last_labels, bounds, hashes)
-    hashes = _hash_rows(tokens.loss_mask, slots, hashes)
-    return _hash_rows(tokens.input_ids, slots, hashes).astype(np.uint32)
+            hashes = hash_rows(last_values, bounds, hashes)
+            hashes = hash_rows(values, slots, hashes)
+    hashes = hash_rows(tokens.last_labels, bounds, hashes)
+    hashes = hash_rows(tokens.loss_mask, slots, hashes)
+    return hash_rows(tokens.input_ids, slots, hashes).astype(np.uint32)
 
 
 def index_checksum(index: np.ndarray) -> str:
@@ -72,7 +79,7 @@ def scramble(values: np.ndarray) -> np.ndarray:
     return values ^ values >> np.uint64(31)
 
 
-def _hash_rows(flat: np.ndarray, bounds: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+def hash_rows(flat: np.ndarray, bounds: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     data = np.ascontiguousarray(flat).reshape(-1).view(np.uint8).data
     rows = (data[start:stop] for start, stop in pairwise((bounds * flat.itemsize).tolist()))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows, seeds.tolist()), np.uint64, len(seeds))

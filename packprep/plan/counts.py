@@ -24,6 +24,7 @@ def account(
     uses: np.ndarray | None,
     source_bounds: np.ndarray,
     config: PlanConfig,
+    epochs: int,
 ) -> list[Counter[str]]:
     """Sums by source. In an epoch, `kept[i]` tokens of sample i are planned `uses[i]` times."""
     sums: list[Counter[str]] = []
@@ -36,8 +37,8 @@ def account(
             times = np.ones(len(read), np.int64) if uses is None else uses[run].astype(np.int64)
             sums[-1].update(
                 tokens_read=int(read.sum()),
-                samples=int(times[planned > 0].sum()) * config.epochs,
-                tokens=int(times @ planned) * config.epochs,
+                samples=int(times[planned > 0].sum()) * epochs,
+                tokens=int(times @ planned) * epochs,
                 usable_samples=int(np.count_nonzero(planned)),
                 empty_samples=int(np.count_nonzero(read == 0)),
                 overlong=int(np.count_nonzero(read > config.longest_piece)),
@@ -45,6 +46,23 @@ def account(
                 coverage=coverage(np.arange(run.start, run.stop), 0, planned, times),
             )
     return sums
+
+
+def add_pieces(
+    by_source: list[Counter[str]],
+    source_bounds: np.ndarray,
+    ids: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+) -> None:
+    """Those that are planned beside the whole samples. Their ids rise."""
+    spans = starmap(slice, pairwise(np.searchsorted(ids, source_bounds).tolist()))
+    for sums, span in zip(by_source, spans, strict=True):
+        sums.update(
+            samples=int(np.count_nonzero(starts[span] == 0)),
+            tokens=int((stops[span] - starts[span]).sum()),
+            coverage=coverage(ids[span], starts[span], stops[span]),
+        )
 
 
 def as_source(name: str, sums: Counter[str]) -> Source:

@@ -2,19 +2,21 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packprep.errors import CorpusError, PackprepError, PlanError
-from packprep.plan.manifest import SHARD_NAME, Manifest, is_manifest
+from packprep.plan.manifest import SHARD_NAME, Manifest, is_manifest, read_manifest
 from packprep.storage.claims import Claim, claimed, list_skipped, refuse_others, remove_parts
 from packprep.storage.durable import creating, make_folder, names_in, remove, sync_folder
 from packprep.storage.files import is_remote
-from packprep.storage.names import MANIFEST, PACKS, SKIPPED, WORK
+from packprep.storage.names import HISTORY, HOLDOUT, MANIFEST, PACKS, SKIPPED, WORK, history_name
 
 RECORD = ".record"  # ends the name of a file that vouches for finished work
 
+_HISTORY_NAME = re.compile(f"[0-9a-f]{{16}}{re.escape(HISTORY)}")
 _log = logging.getLogger("packprep")
 
 
@@ -43,7 +45,12 @@ def new_shards(claim: Claim) -> Path:
     return claim.folder / PACKS if is_remote(claim.folder) else claim.work
 
 
-def commit(claim: Claim, manifest: Manifest, skipped: Iterable[dict[str, object]]) -> None:
+def commit(
+    claim: Claim,
+    manifest: Manifest,
+    skipped: Iterable[dict[str, object]],
+    history: bytes | None = None,
+) -> None:
     """Put the synced shards in place, then the manifest, and then delete the old shards."""
     folder = claim.folder
     packs = folder / PACKS
@@ -54,6 +61,9 @@ def commit(claim: Claim, manifest: Manifest, skipped: Iterable[dict[str, object]
         for name in names:
             os.replace(claim.work / name, packs / name)
         sync_folder(packs)
+    if history:
+        with creating(folder / history_name(manifest.plan_id)) as file:
+            file.write(history)
     with creating(folder / MANIFEST) as file:
         file.write(manifest.to_text().encode())
         file.flush()  # so that a full disk fails before the list of skipped rows is replaced
@@ -62,6 +72,24 @@ def commit(claim: Claim, manifest: Manifest, skipped: Iterable[dict[str, object]
     for name in names_in(packs):
         if SHARD_NAME.fullmatch(name) and name not in names:
             remove(packs / name)
+    for name in filter(_HISTORY_NAME.fullmatch, names_in(folder)):
+        if name != history_name(manifest.plan_id):
+            remove(folder / name)
+    if _has_holdout(folder) and not (manifest.stage and manifest.stage.held_out):
+        remove(folder / HOLDOUT)
+
+
+def _has_holdout(folder: Path) -> bool:
+    """As against another plan that a user has put there."""
+    with suppress(PlanError):
+        stage = read_manifest(folder / HOLDOUT).stage if HOLDOUT in names_in(folder) else None
+        return bool(stage and stage.holdout_of)
+    return False
+
+
+def check_holdout_is_free(folder: Path) -> None:
+    if is_manifest(folder / HOLDOUT / MANIFEST) and not _has_holdout(folder):
+        raise PlanError(f"{folder / HOLDOUT}: another plan is here. Move it away.")
 
 
 def _check_free(folder: Path, force: bool) -> None:
@@ -70,6 +98,9 @@ def _check_free(folder: Path, force: bool) -> None:
     has_damaged_manifest = names and only_shards and (folder / MANIFEST).is_file()
     if not has_damaged_manifest and not is_manifest(folder / MANIFEST):
         unfinished = [PACKS, SKIPPED] if names else [PACKS]  # of a run that stopped in `commit`
+        unfinished += filter(_HISTORY_NAME.fullmatch, names_in(folder))
+        if HOLDOUT in names_in(folder) and (_has_holdout(folder) or (folder / WORK).exists()):
+            unfinished.append(HOLDOUT)
         refuse_others(folder, [WORK, *unfinished] if only_shards else [WORK], "plan")
     elif not force:
         raise PlanError(f"{folder}: a plan is already here. Pass --force to replace it.")

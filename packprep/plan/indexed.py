@@ -37,10 +37,10 @@ def open_corpus(manifest: Manifest, moved_to: Paths | None) -> MappedCorpus:
                 "to: corpus= for PackedReader, or --corpus for `packprep verify`."
             ) from None
         if file.stored:
-            openers.append(partial(open_entry, path.absolute(), settings.keep_columns))
+            openers.append(partial(open_entry, path.absolute(), manifest.extra_columns))
         else:
             openers.append(partial(open_mapped, path.absolute(), file.format, settings))
-    return MappedCorpus(openers, [file.samples for file in files], len(settings.keep_columns))
+    return MappedCorpus(openers, [file.samples for file in files], len(manifest.extra_columns))
 
 
 def _places(path: Path, form: str) -> list[Path]:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from packprep.corpus.reading import CorpusFile, LeftOut, Reading
+from packprep.corpus.samples import WEIGHT
 from packprep.corpus.vocabulary import Needs
 from packprep.errors import PlanError
 from packprep.settings.config import PlanConfig
@@ -20,7 +21,8 @@ from packprep.storage.files import file_size, is_remote, open_file
 from packprep.storage.names import MANIFEST, PACKS, SKIPPED
 from packprep.wording import counted
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+PLAIN_VERSION = 2  # of a plan that uses nothing of the later one
 SHARD_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,20}\.arrow")
 MAX_MANIFEST = 2**28  # bytes: over a million shards
 _HASH = re.compile(r"[0-9a-f]{16}")
@@ -29,6 +31,8 @@ _STORED_NAMES = {"sources": "groups", "files": "sources"}
 
 Int64 = Annotated[int, msgspec.Meta(gt=-(2**63), le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**40)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Hash = Annotated[str, msgspec.Meta(pattern=rf"\A{_HASH.pattern}\Z")]
 Time = Annotated[float, msgspec.Meta(ge=1e-30, le=1e60)]
 Text = Annotated[str, msgspec.Meta(pattern="^[^\0]*$")]  # no path may hold a NUL
 
@@ -114,6 +118,28 @@ class Simulated:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Link:
+    """An earlier plan of the same run, and how much of it was trained."""
+
+    plan_id: Hash
+    path: Text
+    steps: Count
+    tokens: Count
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Stage:
+    """A plan's place in a run that changes."""
+
+    chain: list[Link]  # oldest first
+    history: Hash | None  # that file's checksum. A holdout has none.
+    is_blend: bool  # also if it is the rest of one
+    most_uses: Count  # of any sample
+    held_out: Count  # samples of this corpus
+    holdout_of: Hash | None  # the plan that this one is the holdout of
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Manifest:
     plan_id: str
     release: str
@@ -123,7 +149,7 @@ class Manifest:
     epoch_steps: list[int]
     cp_sizes: list[int]  # those that occur
     peak_pieces: int | None  # in one pack
-    coverage: int  # of each epoch
+    coverage: int  # of each epoch, or with a `stage` of the whole plan
     tokenizer: Text | None  # where to load it from, if packprep tokenized the corpus
     vocabulary: str | None  # a hash of that tokenizer's
     largest_token: Int64 | None  # in the corpus
@@ -134,6 +160,35 @@ class Manifest:
     sources: list[Source]
     files: list[CorpusFile]
     shards: list[Shard]
+    stage: Stage | None = None
+    has_row_weights: bool = False  # whether some row or turn has a weight
+
+    @property
+    def chain(self) -> list[Link]:
+        return self.stage.chain if self.stage else []
+
+    @property
+    def first_step(self) -> int:
+        """The run's count of steps at this plan's step 0."""
+        return sum(link.steps for link in self.chain)
+
+    @property
+    def is_blend(self) -> bool:
+        return self.stage.is_blend if self.stage else self.settings.blends
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether targets differ in how much they count."""
+        return self.has_row_weights or self.settings.loss_mean == "sample"
+
+    @property
+    def extra_columns(self) -> tuple[str, ...]:
+        """Those with a value for each token, beside the ids and the mask."""
+        return self.settings.keep_columns + (WEIGHT,) * self.has_row_weights
+
+    @property
+    def format_version(self) -> int:
+        return FORMAT_VERSION if self.stage or self.is_weighted else PLAIN_VERSION
 
     @property
     def stores_tokens(self) -> bool:
@@ -149,9 +204,11 @@ class Manifest:
         )
 
     def to_text(self) -> str:
-        stored: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        stored: dict[str, Any] = {"format_version": self.format_version}
         for name, value in asdict(replace(self, reading=None)).items():
             stored[_STORED_NAMES.get(name, name)] = value
+        if self.format_version == PLAIN_VERSION:
+            del stored["stage"], stored["has_row_weights"]
         stored |= split_later(self.settings.to_json())
         stored["coverage"] = f"{self.coverage:016x}"
         stored["reading"] = self.reading and self.reading.to_json()
@@ -162,6 +219,7 @@ def make_plan_id(files: list[CorpusFile], config: PlanConfig, release: str) -> s
     # These count as their defaults: the fingerprints cover them, and some may be paths.
     covered = "tokenizer", "chat_template", "trust_remote_code", "targets", "ignore_keys", "quoting"
     settings = config.to_json() | {name: getattr(PlanConfig, name) for name in covered}
+    settings.pop("after", None)  # a path too. Whoever calls this adds that plan's id.
     return digest([[file.fingerprint for file in files], settings, release])
 
 
@@ -257,6 +315,8 @@ def _defaults(counts: Counts, settings: PlanConfig) -> dict[str, Any]:
     unknown = ["peak_pieces", "tokenizer", "vocabulary", "largest_token", "longest_piece"]
     return dict.fromkeys(unknown) | {
         "simulated": None,
+        "stage": None,
+        "has_row_weights": False,
         "epoch_steps": [counts.steps],
         "cp_sizes": [settings.cp],
         "left_out": [],
@@ -299,14 +359,16 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
     if not 0 < step == counts.steps or counts.packs != sum(s.packs for s in manifest.shards):
         yield "the shards do not hold every step and pack"
     epochs = manifest.epoch_steps
-    if step != sum(epochs) or len(epochs) != config.epochs or min(epochs) < 1:
+    has_all_epochs = len(epochs) == config.epochs or manifest.chain
+    if step != sum(epochs) or not has_all_epochs or min(epochs) < 1:
         yield "the epochs do not hold every step"
     if manifest.token_type not in ((None,) if config.lengths else ("uint16", "int32")):
         yield "its token_type is not possible"
     if not manifest.cp_sizes or not set(manifest.cp_sizes) <= set(config.cp_sizes):
         yield "its cp_sizes do not match its settings"
     room = config.largest_capacity
-    if not 0 < counts.samples <= counts.pieces <= counts.tokens <= counts.packs * room:
+    least = counts.samples or len(manifest.chain) > 0  # a plan may only finish begun samples
+    if not 0 < least <= counts.pieces <= counts.tokens <= counts.packs * room:
         yield "its counts of samples, pieces, tokens and packs do not match"
     if counts.loss_tokens > counts.tokens or counts.filler_packs >= counts.packs:
         yield "it counts too many targets or fillers"

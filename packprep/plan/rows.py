@@ -13,9 +13,12 @@ from packprep.schedule import Schedule
 
 # What a rank needs of every row in a shard, to find its own rows and a step's targets.
 INDEX = ("step", "micro_batch", "rank", "cp_size", "loss_tokens")
+PIECE_WEIGHTS = "piece_weights"
 
 
-def shard_schema(token_type: str | None, kept: Sequence[str] = ()) -> pa.Schema:
+def shard_schema(
+    token_type: str | None, kept: Sequence[str] = (), has_piece_weights: bool = False
+) -> pa.Schema:
     fields = {
         "step": pa.int64(),
         "micro_batch": pa.int32(),
@@ -27,8 +30,10 @@ def shard_schema(token_type: str | None, kept: Sequence[str] = ()) -> pa.Schema:
         "cu_seqlens_padded": pa.list_(pa.int32()),
         "max_seqlen": pa.int32(),
         "loss_tokens": pa.int32(),
-        "checksum": pa.int64(),
     }
+    if has_piece_weights:
+        fields[PIECE_WEIGHTS] = pa.list_(pa.float32())
+    fields["checksum"] = pa.int64()
     if token_type:
         fields["input_ids"] = pa.list_(pa.type_for_alias(token_type))
         fields["loss_mask"] = pa.list_(pa.bool_())
@@ -67,6 +72,7 @@ class Rows:
     schedule: Schedule
     loss_tokens: np.ndarray
     token_checksums: np.ndarray
+    piece_weights: np.ndarray | None
 
 
 def encode(
@@ -75,10 +81,12 @@ def encode(
     tokens: PieceTokens | None,
     schema: pa.Schema,
     plan_id: str,
+    piece_weights: np.ndarray | None = None,
 ) -> pa.RecordBatch:
     """`tokens` always enter the checksums, and are stored if the schema has their columns."""
     bounds = schedule.bounds
-    checksums = schedule_checksums(schedule, loss_tokens, plan_id).astype(np.uint64) << 32
+    checksums = schedule_checksums(schedule, loss_tokens, plan_id, piece_weights)
+    checksums = checksums.astype(np.uint64) << 32
     if tokens:
         checksums |= token_checksums(tokens, schedule.lengths, bounds)
     columns = {
@@ -94,6 +102,8 @@ def encode(
         "loss_tokens": loss_tokens,
         "checksum": checksums.view(np.int64),
     }
+    if piece_weights is not None:
+        columns[PIECE_WEIGHTS] = list_column(piece_weights, bounds)
     if tokens and "input_ids" in schema.names:
         slots = bounds_of(schedule.lengths)[bounds]
         bits = pa.py_buffer(np.packbits(tokens.loss_mask, bitorder="little"))
@@ -125,7 +135,11 @@ def decode(batch: pa.RecordBatch, plan_id: str) -> Rows:
     )
     loss_tokens = batch["loss_tokens"].to_numpy()
     checksums = batch["checksum"].to_numpy().view(np.uint64)
-    wanted = schedule_checksums(schedule, loss_tokens, plan_id)
+    weights = None
+    if PIECE_WEIGHTS in batch.schema.names:
+        require(_sizes(batch[PIECE_WEIGHTS]) == pieces, "piece_weights does not match sample_ids")
+        weights = _flat(batch[PIECE_WEIGHTS])
+    wanted = schedule_checksums(schedule, loss_tokens, plan_id, weights)
     require(checksums >> 32 == wanted, "its checksum does not match")
     longest = row_maxima(schedule.padded_lengths, bounds)
     require(batch["max_seqlen"].to_numpy() == longest, "max_seqlen is wrong")
@@ -133,7 +147,7 @@ def decode(batch: pa.RecordBatch, plan_id: str) -> Rows:
     for name in token_columns(batch.schema):
         sizes = pieces if _is_by_piece(name) else slots
         require(_sizes(batch[name]) == sizes, f"{name} does not match cu_seqlens")
-    return Rows(schedule, loss_tokens, checksums.astype(np.uint32))
+    return Rows(schedule, loss_tokens, checksums.astype(np.uint32), weights)
 
 
 def _is_by_piece(name: str) -> bool:

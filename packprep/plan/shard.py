@@ -82,7 +82,11 @@ class ShardFile:
         new_wave = end_before == config.ranks
         new_step = new_wave & (step == step_before + 1) & (wave == 0)
         follows = (step == step_before) & (wave == wave_before + new_wave)
-        whole = wave + 1 == config.waves if config.waves else (wave + 1) % config.wave_multiple == 0
+        whole = (wave + 1) % config.wave_multiple == 0
+        if config.waves:
+            sizes = np.array([*(size for size, _ in config.ramp), config.waves])
+            phase_ends = np.cumsum([steps for _, steps in config.ramp])
+            whole = wave + 1 == sizes[np.searchsorted(phase_ends, step, side="right")]
         with self.checking():
             require(np.isin(cp_size, config.cp_sizes), "its group has a size that is not allowed")
             covers = (rank == end_before % config.ranks) & (rank % cp_size == 0)
@@ -153,7 +157,8 @@ class ShardFile:
         options = pa.ipc.IpcReadOptions(use_threads=False)
         self._reader = pa.ipc.open_file(self._mirror.buffer, options=options)
         token_type = manifest.token_type if manifest.stores_tokens else None
-        if self._reader.schema != shard_schema(token_type, manifest.settings.keep_columns):
+        by_sample = manifest.settings.loss_mean == "sample"
+        if self._reader.schema != shard_schema(token_type, manifest.extra_columns, by_sample):
             raise self._bytes.fault("its columns are not this plan's")
         table = self._reader.read_all().select(INDEX)
         table.validate()

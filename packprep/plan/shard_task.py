@@ -17,7 +17,8 @@ from packprep.corpus.pieces import PieceTokens, slice_tokens
 from packprep.plan.checksums import index_checksum
 from packprep.plan.folder import RECORD
 from packprep.plan.manifest import Shard
-from packprep.plan.rows import INDEX, encode
+from packprep.plan.rows import INDEX, PIECE_WEIGHTS, encode
+from packprep.plan.sample_means import piece_weights
 from packprep.plan.shuffle import Slices
 from packprep.ragged import bounds_of, row_sums
 from packprep.schedule import Schedule, slice_packs
@@ -114,23 +115,41 @@ class ShardTask:
     def _record_batches(
         self, whole: MappedCorpus | PieceTokens | np.ndarray
     ) -> Iterator[pa.RecordBatch]:
+        weights = None
+        if PIECE_WEIGHTS in self.schema.names:  # they depend on a whole step, so it is read twice
+            targets = [by_piece for *_, by_piece in self._read(whole, by_piece=True)]
+            weights = piece_weights(self.schedule, np.concatenate(targets))
+        for part, pieces, tokens, targets_by_pack in self._read(whole, by_piece=False):
+            own = None if weights is None else weights[pieces]
+            yield encode(part, targets_by_pack, tokens, self.schema, self.plan_id, own)
+
+    def _read(
+        self, whole: MappedCorpus | PieceTokens | np.ndarray, by_piece: bool
+    ) -> Iterator[tuple[Schedule, slice, PieceTokens | None, np.ndarray]]:
+        """Each record batch's packs, pieces, tokens, and numbers of targets by piece or by pack."""
         slots = bounds_of(self.schedule.lengths)
         for start, stop in self.batches:
             part = slice_packs(self.schedule, start, stop)
             first, last = self.schedule.bounds[[start, stop]]
+            pieces = slice(first, last)
             if isinstance(whole, np.ndarray):  # every slot has a target, but a sample's last
-                targets = row_sums(part.lengths - whole[first:last], part.bounds)
-                yield encode(part, targets, None, self.schema, self.plan_id)
+                targets = part.lengths - whole[pieces]
+                yield part, pieces, None, targets if by_piece else row_sums(targets, part.bounds)
                 continue
             if isinstance(whole, PieceTokens):
-                tokens = slice_tokens(whole, slice(first, last), slice(slots[first], slots[last]))
+                tokens = slice_tokens(whole, pieces, slice(slots[first], slots[last]))
             else:
-                pieces = part.sample_ids, part.sample_offsets, part.lengths
-                tokens = whole.read(*pieces, self.token_type)
+                tokens = whole.read(
+                    part.sample_ids, part.sample_offsets, part.lengths, self.token_type
+                )
+            starts = bounds_of(part.lengths)
+            if by_piece:
+                yield part, pieces, tokens, row_sums(tokens.loss_mask, starts)
+                continue
             # Counting pack by pack is several times faster than summing flags with `row_sums`.
-            packs = pairwise(bounds_of(part.lengths)[part.bounds].tolist())
-            targets = np.array([np.count_nonzero(tokens.loss_mask[a:b]) for a, b in packs])
-            yield encode(part, targets, tokens, self.schema, self.plan_id)
+            packs = pairwise(starts[part.bounds].tolist())
+            counts = [np.count_nonzero(tokens.loss_mask[a:b]) for a, b in packs]
+            yield part, pieces, tokens, np.array(counts)
 
 
 class _Hashing:

@@ -17,7 +17,7 @@ from packprep.plan.checksums import token_checksums
 from packprep.plan.indexed import open_corpus
 from packprep.plan.manifest import damaged, read_manifest, unreachable
 from packprep.plan.shard import ShardFile
-from packprep.ragged import bounds_of, row_sums
+from packprep.ragged import bounds_of, ranges, row_sums
 from packprep.schedule import Schedule, join_schedules, select_packs
 from packprep.storage.durable import names_in
 from packprep.storage.files import is_remote, locate
@@ -34,6 +34,7 @@ class StoredStep:
     token_checksums: np.ndarray
     shard: ShardFile
     rows: np.ndarray  # of each pack, in the shard
+    piece_weights: np.ndarray | None
 
     def loss_mask(self, pieces: np.ndarray) -> np.ndarray:
         """Of some pieces, in a plan that stores it."""
@@ -124,10 +125,14 @@ class Plan:
         numbers = np.unique(batch_of_row).tolist()
         parts = []
         checksums = []
+        weights = []
         for number, checked in zip(numbers, shard.rows_of(numbers), strict=True):
             places = rows[batch_of_row == number] - shard.batch_bounds[number]
             parts.append(select_packs(checked.schedule, places))
             checksums.append(checked.token_checksums[places])
+            if checked.piece_weights is not None:
+                pieces = ranges(checked.schedule.bounds[places], np.diff(parts[-1].bounds))
+                weights.append(checked.piece_weights[pieces])
         return StoredStep(
             schedule=parts[0] if len(parts) == 1 else join_schedules(parts),
             loss_tokens=loss_tokens[packs],
@@ -135,6 +140,7 @@ class Plan:
             token_checksums=np.concatenate(checksums),
             shard=shard,
             rows=rows,
+            piece_weights=np.concatenate(weights) if weights else None,
         )
 
     def read_packs(self, stored: StoredStep, packs: np.ndarray) -> PieceTokens:

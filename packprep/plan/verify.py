@@ -22,8 +22,8 @@ def verify_plan(plan: Plan, advance: Callable[[int], None]) -> None:
     manifest = plan.manifest
     config = manifest.settings
     found: Counter[str] = Counter()
-    covered = [0] * config.epochs
-    epoch_ends = np.cumsum(manifest.epoch_steps)
+    epoch_ends = np.cumsum([manifest.counts.steps] if manifest.stage else manifest.epoch_steps)
+    covered = [0] * len(epoch_ends)
     for shard in map(plan.shard, range(len(manifest.shards))):
         shard.check_order()
         shard.fetch_all()

@@ -12,6 +12,7 @@ from threading import Semaphore
 import numpy as np
 
 from packprep.corpus.mapped import MappedCorpus
+from packprep.corpus.samples import WEIGHT
 from packprep.plan.folder import new_shards
 from packprep.plan.manifest import Shard
 from packprep.plan.rows import shard_schema
@@ -70,6 +71,7 @@ class Writer:
     claim: Claim
     corpus: MappedCorpus | None  # None for a plan of lengths
     token_type: str | None
+    has_row_weights: bool
     sample_lengths: np.ndarray
     seeks_are_cheap: bool
     workers: Workers
@@ -148,7 +150,8 @@ class Writer:
         self, parts: Iterable[Schedule], corpus: MappedCorpus | None, contents: Contents
     ) -> Iterator[ShardTask]:
         stored = None if self.config.index_only else self.token_type
-        schema = shard_schema(stored, self.config.keep_columns)
+        extras = self.config.keep_columns + (WEIGHT,) * self.has_row_weights
+        schema = shard_schema(stored, extras, self.config.loss_mean == "sample")
         number = 0
         for part in parts:
             contents.add(part)

@@ -14,25 +14,13 @@ from packprep.planner.sample_count.plan import plan_sample_count
 from packprep.planner.sample_count.schedulers import find_scheduler
 from packprep.planner.token_budget.plan import plan_token_budget
 from packprep.randomness import seed_of_epoch
-from packprep.schedule import Schedule, join_schedules, select_packs
-from packprep.settings.config import PlanConfig, ready_to_plan
+from packprep.schedule import Schedule, select_packs
 from packprep.settings.run import Run
 from packprep.simulation.drift import NOISE, measure_drift
 from packprep.tasks.workers import worker_count
 
 _MEASURED_STEPS = 2**14  # enough for a steady figure of drift
 _log = logging.getLogger("packprep")
-
-
-def make_schedule(
-    lengths: np.ndarray | Sequence[int], config: PlanConfig, *, workers: int | None = None
-) -> Schedule:
-    """Plan a run over samples of these lengths. Sample i has length `lengths[i]`.
-
-    Samples of length 0 are left out. The result does not depend on `workers`.
-    """
-    parts = list(schedule_parts(lengths, Run.of(ready_to_plan(config)), workers))
-    return parts[0] if len(parts) == 1 else join_schedules(parts)
 
 
 def schedule_parts(
@@ -42,19 +30,23 @@ def schedule_parts(
     executor: Executor | None = None,
     warn: bool = True,
 ) -> Iterator[Schedule]:
-    """The same plan as runs of whole steps, numbered through: one for each chunk of an epoch.
+    """A plan as runs of whole steps, numbered through: one for each chunk of an epoch.
 
     The settings and the lengths are checked by the call, before any part is asked for.
     """
+    refuse_blend(run)
+    find_scheduler(run.steps.scheduler)
+    workers = worker_count(workers)
+    lengths = checked_lengths(lengths)
+    return _parts(lengths, count_chunks(lengths, run), run, workers, executor, warn)
+
+
+def refuse_blend(run: Run) -> None:
     if run.blend.is_set:
         raise ConfigError(
             "weights, total_tokens and total_steps draw from a corpus's sources, which "
             "make_schedule does not have. Leave them out, or call make_plan."
         )
-    find_scheduler(run.steps.scheduler)
-    workers = worker_count(workers)
-    lengths = checked_lengths(lengths)
-    return _parts(lengths, count_chunks(lengths, run), run, workers, executor, warn)
 
 
 def _parts(

@@ -41,6 +41,10 @@ class Report:
         manifest = self._plan.manifest
         fields = {"plan_id": manifest.plan_id, **asdict(manifest.counts), **asdict(self._stats)}
         fields |= plan_figures(manifest)
+        if manifest.stage:
+            fields["first_step"] = manifest.first_step
+            fields["chain"] = [asdict(link) for link in manifest.chain]
+            fields["held_out"] = manifest.stage.held_out
         fields["advice"] = [asdict(tip) for tip in self._advice]
         fields["settings"] = manifest.settings.to_json()
         return json.loads(json.dumps(fields))

@@ -106,7 +106,7 @@ def stats_of(survey: Survey, drifts: tuple[float, float]) -> Stats:
     if not config.global_batch_size:  # a step can have any of its epoch's pieces
         by_length = survey.pieces_by_length // survey.epochs
         bound = least_time(by_length, survey.run) * survey.epochs
-        if config.pp > 1:
+        if config.pp > 1 and not config.ramp_up:
             whole_run = least_time_in_steps(survey.pieces_by_length, survey.steps, survey.run)
             bound = max(bound, whole_run)
     return Stats(
@@ -159,7 +159,7 @@ def _drift_cost(survey: Survey) -> float:
     """With no limit on drift, waves would be runs of the same packs sorted by time."""
     config = survey.config
     excerpt = survey.excerpt
-    if not len(excerpt.pack_times):
+    if not len(excerpt.pack_times) or (config.pp > 1 and config.ramp_up):
         return 0.0
     waves = np.sort(excerpt.pack_times).reshape(-1, config.dp)
     if config.pp > 1:  # whole steps would be such runs

@@ -80,7 +80,7 @@ class Survey:
         self.config = config
         self.run = Run.of(config)
         self.steps = steps
-        self.epochs = epochs or config.epochs
+        self.epochs = 1 if config.after else epochs or config.epochs  # as far as they are alike
         self.source_tally = SourceTally(sources, config)
         self.pieces_by_length = np.zeros(1, np.int64)
         self.waves = self.padded_tokens = self.peak_tokens_per_rank = 0

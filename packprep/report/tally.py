@@ -111,6 +111,7 @@ def _placed_again(batches: Batches, scheduler: Scheduler, run: Run) -> float:
 
 def _packed_again(name: str, part: Schedule, run: Run) -> dict[str, float]:
     """It makes no schedule, whose columns would take several times the memory."""
+    run = run.with_steps(waves=int(part.micro_batch.max()) + 1)  # fewer in a ramp
     run = in_equal_groups(run, int(part.lengths.max()))
     lengths = _in_first_order(part, run) if run.steps.no_shuffle else part.lengths
     tokens, squares = _PACKERS[name](lengths, run).loads(run)

@@ -1,6 +1,7 @@
 """`PlanConfig`: the settings of a plan, checked."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass, fields, replace
 from numbers import Real
@@ -19,7 +20,15 @@ from packprep.settings.given_costs import (
     with_costs_of,
 )
 from packprep.settings.grid import MAX_SEQ_LEN, Sync
-from packprep.settings.plan_fields import MICRO_BATCHES, BlendBy, Overlong, PlanFields
+from packprep.settings.plan_fields import (
+    MICRO_BATCHES,
+    RUN_SETTINGS,
+    BlendBy,
+    LossMean,
+    Overlong,
+    PlanFields,
+)
+from packprep.settings.ramp import parse_ramp, ramp_text
 from packprep.settings.scan_config import INT32_MAX, invalid, is_number
 
 IDLE_EXCHANGE = "--cp-exchange has no effect without --cp or --dynamic-cp."
@@ -45,6 +54,7 @@ _RANGES = {
     "seed": (0, 2**64 - 1),
     "total_tokens": (1, 2**62),
     "total_steps": (1, INT32_MAX),
+    "after_step": (0, 2**62),
 }
 _COST_RANGES = {
     "crossover": (1, math.inf),
@@ -97,6 +107,9 @@ class PlanConfig(PlanFields):
 
     def to_json(self) -> dict[str, Any]:
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        for name in RUN_SETTINGS:
+            if not self.is_given(name):
+                del settings[name]
         if math.isinf(self.max_drift):
             settings["max_drift"] = "inf"  # JSON has no infinity
         model = self.model
@@ -146,6 +159,23 @@ class PlanConfig(PlanFields):
             if not weights or not all(is_number(w, Real) and 0 < w < math.inf for w in weights):
                 raise invalid("weights", "a number above 0 for each source", self.weights)
             object.__setattr__(self, "weights", tuple(map(float, weights)))
+        self._check_run_values()
+
+    def _check_run_values(self) -> None:
+        self._check_choice("loss_mean", LossMean)
+        if self.after is not None:
+            if not isinstance(self.after, str | os.PathLike) or not os.fspath(self.after):
+                raise invalid("after", "a plan's folder or URL", self.after)
+            object.__setattr__(self, "after", os.fspath(self.after))
+        if self.ramp_up is not None:
+            object.__setattr__(self, "ramp_up", ramp_text(parse_ramp(self.ramp_up)))
+        size = self.holdout
+        if size is not None:
+            if not is_number(size, Real) or not (
+                0 < size < 1 or (0 < size < 2**53 and size % 1 == 0)
+            ):
+                raise invalid("holdout", "a number of samples, or a share below 1", size)
+            object.__setattr__(self, "holdout", float(size) if size < 1 else int(size))
 
 
 def ready_to_plan(config: PlanConfig) -> PlanConfig:

@@ -6,6 +6,7 @@ from packprep.costs.gpus import GPUS
 from packprep.settings.flags import flag
 from packprep.settings.grid import MAX_SEQ_LEN
 from packprep.settings.plan_fields import TRAINING_SETTINGS, PlanFields
+from packprep.settings.ramp import ramp_steps
 from packprep.settings.scan_config import scan_conflicts
 
 MAX_PACKS_PER_STEP = 2**24
@@ -13,7 +14,7 @@ MAX_PACKS_PER_STEP = 2**24
 
 def find_conflicts(config: PlanFields) -> list[str]:
     """A sentence for each, with its remedy."""
-    checks = _steps, _pipeline, _blend, _training, scan_conflicts, _idle
+    checks = _steps, _pipeline, _blend, _ramp, _training, scan_conflicts, _idle
     return [*_sizes(config), *(line for check in checks for line in check(config))]
 
 
@@ -27,6 +28,24 @@ def _blend(config: PlanFields) -> Iterator[str]:
             "--epochs cannot go with --weights or a total, which repeat each source as often as "
             "they need. Set the run's length with --total-tokens or --total-steps."
         )
+
+
+def _ramp(config: PlanFields) -> Iterator[str]:
+    sizes = [size for size, _ in config.ramp]
+    full = config.global_batch_size or config.waves
+    flag_of_full = "--global-batch-size" if config.global_batch_size else "--micro-batches"
+    if max(sizes, default=0) > full:
+        yield (
+            f"--ramp-up has steps of {max(sizes)}, above {flag_of_full} {full}. Give SIZE:STEPS, "
+            f"with each size in the unit of {flag_of_full}."
+        )
+    elif config.waves and any(size % config.wave_multiple for size in sizes):
+        yield (
+            f"The sizes in --ramp-up must be multiples of {config.wave_multiple}, which the "
+            "pipeline needs. Make them so."
+        )
+    if config.total_steps and ramp_steps(config.ramp) >= config.total_steps:
+        yield "--ramp-up takes all of --total-steps, which count it. Shorten it."
 
 
 def _training(config: PlanFields) -> Iterator[str]:
@@ -124,6 +143,7 @@ def _idle(config: PlanFields) -> Iterator[str]:
         ("vpp", config.vpp > 1 and config.pp == 1, "with --pp 1"),
         ("min_cp", config.min_cp > 1 and not config.dynamic_cp, "without --dynamic-cp"),
         ("dynamic_cp", config.dynamic_cp and config.ranks == 1, "on one rank"),
+        ("after_step", config.after_step is not None and not config.after, "without --after"),
         ("window", window_set and not config.no_shuffle, "without --no-shuffle"),
         ("window", window_set and config.global_batch_size, "with --global-batch-size"),
         ("window", window_set and config.scheduler == "unpacked", "with --scheduler unpacked"),
@@ -135,6 +155,7 @@ def _idle(config: PlanFields) -> Iterator[str]:
         if idle:
             yield f"{flag(name)} has no effect {when}. Change that, or leave {flag(name)} out."
     need_tokens = {
+        "--holdout": config.holdout is not None,
         "--column": config.column is not None,
         "--append-eos": config.append_eos is not None,
         "--index-only": config.index_only,

@@ -1,7 +1,7 @@
 """The settings of a plan, not yet checked, and the sizes that follow from them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,16 +9,22 @@ from packprep.costs.architecture import Architecture
 from packprep.costs.model_cost import Costs, ModelCost, Windows
 from packprep.costs.seconds import Price, price_of
 from packprep.costs.training import AttentionKernel, GpuName, Kernels, Sharding, Training
+from packprep.errors import ConfigError
+from packprep.settings.flags import flag
 from packprep.settings.grid import GridSizes, Sync
+from packprep.settings.ramp import Ramp, parse_ramp
 from packprep.settings.scan_config import ScanConfig
 
 Overlong = Literal["error", "drop", "truncate", "split"]
 BlendBy = Literal["tokens", "samples"]
+LossMean = Literal["token", "sample"]
 
 MICRO_BATCHES = 4
 REORDER_STEPS = 8  # the default of --window
 # They describe how the model is trained, and so need its architecture.
 TRAINING_SETTINGS = "gpu", "sharding", "ep", "recompute", "lora_rank", "kernels", "attention"
+# A plan that sets any of these needs format 3. Any other plan does not name them.
+RUN_SETTINGS = "after", "after_step", "holdout", "ramp_up", "loss_mean"
 _USUAL_SHARDING: dict[Sync, Sharding] = {"micro-batch": "fsdp", "step": "ddp", "pipeline": "zero1"}
 
 
@@ -67,6 +73,22 @@ class PlanFields(ScanConfig, GridSizes):
     total_steps: int | None = None
     lengths: bool = False
     index_only: bool = False
+    after: str | None = None  # a plan's folder or URL
+    after_step: int | None = None
+    holdout: float | None = None  # a count, or a share if it is below 1
+    ramp_up: str | None = None  # such as "1:100,2:50". Pairs of numbers are taken too.
+    loss_mean: LossMean = "token"
+
+    @property
+    def ramp(self) -> Ramp:
+        return parse_ramp(self.ramp_up) if self.ramp_up else ()
+
+    def is_given(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(PlanFields, name))
+
+    def refuse_any(self, names: Iterable[str], problem: str) -> None:
+        for name in filter(self.is_given, names):
+            raise ConfigError(f"{flag(name)} {problem}.")
 
     @property
     def waves(self) -> int:

@@ -11,6 +11,7 @@ from packprep.costs.model_cost import Costs
 from packprep.settings.config import PlanConfig
 from packprep.settings.grid import Grid
 from packprep.settings.plan_fields import REORDER_STEPS, BlendBy, Overlong
+from packprep.settings.ramp import Ramp
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -64,6 +65,7 @@ class Run:
     max_sample_len: int | None
     epochs: int
     seed: int
+    ramp: Ramp = ()
     # Only for a user's own scheduler, which is called with the public settings.
     config: PlanConfig = field(compare=False, repr=False)
 
@@ -94,8 +96,14 @@ class Run:
             max_sample_len=config.max_sample_len,
             epochs=config.epochs,
             seed=config.seed,
+            ramp=config.ramp,
             config=config,
         )
+
+    @property
+    def has_length(self) -> bool:
+        """Whether the settings say how long the run is."""
+        return bool(self.epochs > 1 or self.blend.total_tokens or self.blend.total_steps)
 
     @property
     def packs_per_step(self) -> int:
@@ -113,6 +121,10 @@ class Run:
 
     def with_steps(self, **changes: Any) -> Self:
         return replace(self, steps=replace(self.steps, **changes))
+
+    def with_step_size(self, size: int) -> Self:
+        """In samples or in waves, whichever its steps are counted in."""
+        return self.with_steps(samples=size) if self.steps.samples else self.with_steps(waves=size)
 
     def with_attention_times(self, factor: float) -> Self:
         """With attention that is this many times as dear."""

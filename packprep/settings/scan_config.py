@@ -18,6 +18,7 @@ INT32_MAX = 2**31 - 1
 LATER_SETTINGS = (
     *("ignore_keys", "quoting", "model_details", "output_share"),
     *("gpu", "sharding", "ep", "recompute", "lora_rank", "kernels", "attention"),
+    *("after", "after_step", "holdout", "ramp_up", "loss_mean"),
 )
 
 

@@ -23,7 +23,7 @@ MAX_BYTES = 2**20
 
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(PlanConfig)} | {PER_RANK: int}
 _COUNTS = "total_tokens", "total_steps"
-_PATHS = "model", "tokenizer", "chat_template"
+_PATHS = "model", "tokenizer", "chat_template", "after"
 _NOT_SETTINGS = "corpus", "output", "workers", "cluster", "force", "gpus", "preset", "config"
 _WANTED: dict[Any, str] = {
     int: "a whole number",
@@ -59,7 +59,7 @@ def parse_settings(data: bytes, place: str) -> dict[str, Any]:
     problems = []
     for key, value in _load(data, place).items():
         try:
-            name = setting_name(key)
+            name = setting_name(key, is_table=isinstance(value, dict))
             if name in settings:
                 raise ConfigError(f"{name} is set twice, in two spellings. Keep one.")
             settings[name] = _checked(name, value)
@@ -70,14 +70,14 @@ def parse_settings(data: bytes, place: str) -> dict[str, Any]:
     return settings
 
 
-def setting_name(key: str) -> str:
+def setting_name(key: str, is_table: bool = False) -> str:
     """The field that a key names, spelled as that field or as its flag."""
     name = key.removeprefix("--").replace("-", "_")
     name = f"{name}s" if f"{name}s" in REPEATED else name
     if name in _NOT_SETTINGS:
         raise ConfigError(f"{name} is not a setting of the plan. Give it on the command line.")
     if name not in _TYPES:
-        remedy = suggestion(name, _TYPES) or (
+        remedy = suggestion(name, () if is_table else _TYPES) or (
             " The settings are the flags of packprep plan, under no [heading]."
         )
         raise ConfigError(f"there is no setting {key!r:.60}.{remedy}")

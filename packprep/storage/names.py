@@ -6,3 +6,9 @@ STORE = "token-store.json"
 SKIPPED = "skipped.jsonl"
 WORK = ".packprep-work"  # in a plan's folder, while it is made
 ENTRIES = "tokens"  # in a token store
+HOLDOUT = "holdout"  # a plan within a plan
+HISTORY = ".history"  # after a plan's id
+
+
+def history_name(plan_id: str) -> str:
+    return plan_id + HISTORY

@@ -33,7 +33,7 @@ def tiny(tmp_path_factory):
         ({"messages": CHAT, "kto_tag": 0}, "kto_tag"),
         ({"conversations": CHAT, "rejected_response": "B"}, "rejected_response"),
         ({"text": "Q", "image": "a.png"}, "image"),
-        ({"text": "Q", "weight": 0.25}, "weight"),
+        ({"text": "Q", "weight": -0.25}, "weight"),
         ({"text": "Q", "loss_mask": [0, 1]}, "loss_mask"),
         ({"text": "Q", "labels": [-100, 7]}, "labels"),
         ({"messages": CHAT, "context": "More"}, "context"),
@@ -66,7 +66,7 @@ def test_no_key_of_the_table_is_passed_over(tiny):
     for key in set(keys(Place.IDS)) - {"prompts"}:
         write_jsonl(
             "a.jsonl",
-            [{"input_ids": [1, 2], key: False if "label" in key or "kto" in key else 0.5}],
+            [{"input_ids": [1, 2], key: False if "label" in key or "kto" in key else -0.5}],
         )
         with pytest.raises(CorpusError, match=key):
             show_file("a.jsonl")
@@ -214,7 +214,7 @@ def test_a_row_of_ids_can_be_switched_off(name):
         ("mask", [True, True, True], [True, False, False]),
         ("label", [5, 6, 7], [-100, 6, 7]),
         ("token_type_ids", [0, 0, 0], [0, 1, 1]),
-        ("sample_weight", 1.0, 0.5),
+        ("sample_weight", 1.0, -0.5),
         ("label", True, False),
         ("pixel_values", None, [1]),
         ("rejected_input_ids", None, [5, 9]),
@@ -285,7 +285,7 @@ def test_the_manual_lists_every_key():
 @every_format
 def test_keys_as_people_type_them(tiny, name):
     answers = [assistant("A", lossWeight=0), assistant("B", lossWeight=1)]
-    row = {"System Prompt": "S", "messages": [user("Q"), *answers], "Sample-Weight": 0.5}
+    row = {"System Prompt": "S", "messages": [user("Q"), *answers], "Sample-Weight": -0.5}
     ROW_WRITERS[name](name, [row])
     with pytest.raises(CorpusError, match="--ignore-key sample_weight"):
         show_file(name, tokenizer=tiny)

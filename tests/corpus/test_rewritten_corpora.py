@@ -158,7 +158,7 @@ def test_shards_of_a_changed_corpus_are_not_adopted_once_it_is_restored(small_sh
     path = write_arrow("data.arrow", ROWS)
     make_plan(path, "unbroken", CONFIG)
     with monkeypatch.context() as patch, suppress(KeyboardInterrupt, CorpusError):
-        patch.setattr(build, "account", stop)
+        patch.setattr(build, "kept_lengths", stop)
         patch.setattr(shard_task, "write_record", shard_task.write_record)  # to put it back
         after_first_call(shard_task, "write_record", lambda: overwrite(path))
         make_plan(path, "plan", CONFIG, workers=1)

@@ -7,18 +7,19 @@ STEPS = 4
 
 
 def check(state, _):
-    from packprep.errors import PlanError
-    from packprep.runtime.replay.state import State, saved_step
+    from packprep.errors import PackprepError
+    from packprep.runtime.replay.state import State, resumed
 
     for elastic in False, True:
         try:
-            step = saved_step(state, State(**CURRENT), STEPS, elastic)
-        except PlanError as error:
+            step, _ = resumed(state, State(**CURRENT), STEPS, elastic, None)
+        except PackprepError as error:
             assert str(error).isprintable()
         else:
             assert type(state["step"]) is int
             assert 0 <= step == state["step"] <= STEPS
-            same = ["version", "plan_id"] + ["dp", "cp"] * (not elastic)
+            same = ["dp", "cp"] * (not elastic)
+            assert state["plan_id"].split()[0] == CURRENT["plan_id"]
             assert all(repr(state[name]) == repr(CURRENT[name]) for name in same)
 
 
@@ -27,4 +28,4 @@ if __name__ == "__main__":
 
     with atheris.instrument_imports(include=["packprep"]):
         import packprep.runtime.replay.state  # noqa: F401
-    fuzz(check, [CURRENT])
+    fuzz(check, [CURRENT, CURRENT | {"version": 2, "plan_id": "0123456789abcdef without 1-2"}])

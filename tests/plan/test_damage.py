@@ -60,7 +60,7 @@ def test_no_edited_manifest_changes_what_a_trainer_gets(fields):
         ("shards.0.steps", 2.0, "steps cannot be 2.0"),
         ("shards", [], "do not hold every step"),
         ("format_version", True, "not a version"),
-        ("format_version", 3, "Upgrade packprep"),
+        ("format_version", 4, "Upgrade packprep"),
         ("plan_id", "../x", "not a hash"),
         ("token_type", "object", "token_type"),
         ("peak_pieces", 10**12, "peak_pieces"),

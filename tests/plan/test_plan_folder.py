@@ -23,10 +23,11 @@ from support.corpora import (
     write_megatron,
 )
 
-from packprep import CorpusError, PackedReader, PlanConfig, PlanError, build, make_plan
+from packprep import CorpusError, PackedReader, PlanConfig, PlanError, make_plan
 from packprep.corpus import in_place
 from packprep.plan import folder
 from packprep.planner.token_budget import packing
+from packprep.stages import planning
 
 ROWS = random_rows(40, 30)
 PLAN = "plan data.jsonl -o plan --seq-len 64"
@@ -148,11 +149,11 @@ def test_two_runs_cannot_share_a_folder(cli):
 
 
 def test_a_corpus_that_changes_while_it_is_planned(monkeypatch):
-    def change_and_plan(*arguments, plan=build.schedule_parts, **keywords):
+    def change_and_plan(*arguments, plan=planning.schedule_parts, **keywords):
         write_arrow("data.arrow", [{"input_ids": [*row["input_ids"], 1]} for row in ROWS])
         return plan(*arguments, **keywords)
 
-    monkeypatch.setattr(build, "schedule_parts", change_and_plan)
+    monkeypatch.setattr(planning, "schedule_parts", change_and_plan)
     with pytest.raises(CorpusError, match="has changed"):
         make_plan(write_arrow("data.arrow", ROWS), "plan", PlanConfig(seq_len=64))
     assert not Path("plan").exists()
@@ -180,7 +181,7 @@ def test_damaged_and_foreign_plans(command, cli, small_shards):
     manifest, (first, second) = Path("plan/manifest.json"), sorted(Path("plan/packs").iterdir())
     text, shard = manifest.read_text(), first.read_bytes()
     faults = [
-        (manifest, json.dumps({"format_version": 3}).encode(), "format version 3"),
+        (manifest, json.dumps({"format_version": 4}).encode(), "format version 4"),
         (manifest, text.replace('"dp": 1', '"dp": 2').encode(), "checksum does not match"),
         (manifest, text[:99].encode(), "cannot be read"),
         (manifest, b"[]", "cannot be read"),
@@ -217,11 +218,11 @@ def changed(array, at, value):
     ],
 )
 def test_verify_catches_a_wrong_planner(column, change, message, cli, monkeypatch):
-    def wrong(*arguments, right=build.schedule_parts, **keywords):
+    def wrong(*arguments, right=planning.schedule_parts, **keywords):
         (schedule,) = right(*arguments, **keywords)
         yield replace(schedule, **{column: change(getattr(schedule, column))})
 
-    monkeypatch.setattr(build, "schedule_parts", wrong)
+    monkeypatch.setattr(planning, "schedule_parts", wrong)
     np.save("lengths.npy", [7] * 64)
     make_plan("lengths.npy", "plan", PlanConfig(seq_len=64, cp=2, lengths=True))
     assert message in cli("verify plan", 1).stderr

@@ -16,6 +16,7 @@ from packprep.report.stats import measure
 from packprep.schedule import join_schedules, select_packs
 from packprep.settings.run import Run
 from packprep.simulation.simulator import simulate
+from packprep.stages import planning
 
 
 @pytest.mark.parametrize("seed", range(400))
@@ -139,12 +140,12 @@ def test_each_epoch_has_every_sample_in_a_new_order(steps, cli):
     ],
 )
 def test_verify_checks_each_epoch_and_step(column, places, values, message, cli, monkeypatch):
-    def wrong(*arguments, right=build.schedule_parts):
+    def wrong(*arguments, right=planning.schedule_parts):
         schedule = join_schedules(list(right(*arguments)))
         getattr(schedule, column)[places] = values
         yield from (select_packs(schedule, packs) for packs in np.split(np.arange(8), 2))
 
-    monkeypatch.setattr(build, "schedule_parts", wrong)
+    monkeypatch.setattr(planning, "schedule_parts", wrong)
     monkeypatch.setattr(build.Tally, "watch", lambda self, parts: parts)  # it cannot time them
     monkeypatch.setattr(build.Tally, "result", lambda self: None)
     np.save("lengths.npy", [8] * 4)

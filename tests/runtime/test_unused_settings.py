@@ -18,7 +18,7 @@ ROWS = Dataset.from_dict({"input_ids": [[5, 6, 7]]})
 
 
 def sft_trainer(settings, **keywords):
-    args = SFTConfig(bf16=False, **QUIET | settings)
+    args = SFTConfig(bf16=False, **QUIET | {"per_device_train_batch_size": 1} | settings)
     keywords = {"plan": "plan", "processing_class": ByT5Tokenizer(), **keywords}
     return with_plan(SFTTrainer)(tiny(), args, **keywords)
 

@@ -12,11 +12,36 @@ from support.corpora import write_arrow
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1000}
 GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": False}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+EXPERTS = {
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "num_experts_per_tok": 2,
+}
 OWN = {
     "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
     "bloom": {},
     "mamba": {},
     "lfm2": {**GATED, "layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {**GATED, **DELTA, **EXPERTS, "num_experts": 4},
+    "qwen3_5_text": {**GATED, **DELTA},
+    "llama4_text": {
+        **GATED,
+        "head_dim": 8,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 2,
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 8,
+        "floor_scale": 4,  # the temperature rises every so many tokens
+        "attn_scale": 1.0,
+    },
     "mixtral": {**GATED, "num_local_experts": 4, "output_router_logits": True},
     "mistral": {**GATED, "sliding_window": 7},
     "gemma3_text": {
@@ -27,13 +52,13 @@ OWN = {
 }
 
 
-def tiny(kind="llama"):
+def tiny(kind="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **OWN.get(kind, GATED))
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **OWN.get(kind, GATED), **changes)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def unpacked_loss(model, pieces):
+def unpacked_loss(model, pieces, dtype=torch.float32):
     """Each (row, start, stop) alone. A piece's last token targets its sample's next."""
     losses = []
     for row, start, stop in pieces:
@@ -42,7 +67,7 @@ def unpacked_loss(model, pieces):
         logits = model(input_ids=tokens[None, start:stop]).logits[0, : len(labels)]
         own = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
         losses.append(own[is_target[start + 1 : stop + 1]])
-    return torch.cat(losses).mean()
+    return torch.cat(losses).to(dtype).mean()
 
 
 class Adapted(nn.Module):

@@ -24,15 +24,15 @@ all_to_all_single barrier broadcast broadcast_object_list gather new_group recv 
 send"""
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch.distributed.checkpoint",
-        "packprep.planner",
-        "packprep.runtime.hf.trainer",
-        "trl.trainer.sft_trainer",
-        "pytest",
-    ]
-)
+
+
+def preload(*modules):
+    """Ranks are forked from a process that has imported these. Call it before the first job."""
+    shared = "torch.distributed.checkpoint", "packprep.planner", "pytest"
+    _context.set_forkserver_preload([*shared, *modules])
+
+
+preload("packprep.runtime.hf.trainer", "trl.trainer.sft_trainer")
 
 
 def run_job(size, work, *arguments, backend="gloo", seconds=200):
@@ -61,8 +61,16 @@ def _rank(rank, size, store, backend, work, arguments):
     store, timeout = dist.FileStore(store, size), timedelta(seconds=600)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     work(rank, *arguments)
-    dist.barrier()
-    dist.destroy_process_group()
+    if dist.is_initialized():  # some trainers end the job themselves
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def as_under_torchrun(rank):
+    """Trainers read their place in the job from these."""
+    size = str(dist.get_world_size())
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
 
 
 def mesh_groups(pp=1, dp=1, cp=1, tp=1, **_):

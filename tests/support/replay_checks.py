@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from packprep.runtime.replay.batch import TOKEN_FIELDS
+from support.corpora import read_table
 
 
 def assert_same(batch, wanted, whole=True):
@@ -33,3 +34,10 @@ def check_replay(reader, twin, dp_cp, cp_ranks):
             targets += batch.loss_mask.sum()
         dist.all_reduce(targets, group=dp_cp)
         assert targets == step.loss_tokens
+
+
+def ids_by_step(folder):
+    steps = {}
+    for row in read_table(folder).to_pylist():
+        steps.setdefault(row["step"], []).extend(row["sample_ids"])
+    return list(steps.values())

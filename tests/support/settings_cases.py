@@ -29,6 +29,8 @@ CONFIGS = [
             "crossover": 9,
         },
         {"ignore_keys": ("label", "weight"), "quoting": "none"},
+        {"after": "old", "after_step": 0, "holdout": 0.5, "ramp_up": "1:2", "loss_mean": "sample"},
+        {"holdout": 20},
     ]
 ]
 SEEDS = [to_toml(config).encode() for config in CONFIGS] + [

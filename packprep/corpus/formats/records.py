@@ -14,7 +14,7 @@ from packprep.corpus.formats.columns import text_columns
 from packprep.corpus.formats.side_columns import (
     SideColumns,
     Use,
-    row_is_on,
+    row_weight,
     unread_masks,
     with_verdicts,
 )
@@ -174,7 +174,7 @@ def token_rows(records: Sequence[Record], columns: TokenColumns) -> RawRows:
     parts = {role: [np.empty(0)] for role in columns.names}
     sizes = np.zeros(len(records), np.int64)
     faults = {}
-    switched_off = []
+    weights = np.ones(len(records))
     keys: set[str] = set()
     list_keys: set[str] = set()
     for number, (_, _, row) in enumerate(records):
@@ -184,8 +184,7 @@ def token_rows(records: Sequence[Record], columns: TokenColumns) -> RawRows:
             arrays = _arrays_by_role(row, columns)
             others = {key: value for key, value in row.items() if key not in columns.names.values()}
             lists = _lists_in(others, columns.parse, len(arrays[TOKENS]))
-            if not _is_on(others, lists, arrays[TOKENS], columns):
-                switched_off.append(number)
+            weights[number] = _weight(others, lists, arrays[TOKENS], columns)
         except BadRow as fault:
             faults[number] = str(fault)
             continue
@@ -197,7 +196,7 @@ def token_rows(records: Sequence[Record], columns: TokenColumns) -> RawRows:
     flat = {role: np.concatenate(parts[role]) for role in parts}
     lines = [record.line for record in records]
     raw = RawRows(flat, bounds_of(sizes), faults, lines, columns.sides.reading(keys, list_keys))
-    return with_verdicts(raw, {}, switched_off)
+    return with_verdicts(raw, {}, weights)
 
 
 def _text_rows(records: list[Record]) -> TextRows:
@@ -242,10 +241,10 @@ def _arrays_by_role(row: dict[str, Any], columns: TokenColumns) -> dict[str, np.
     return arrays
 
 
-def _is_on(
+def _weight(
     others: dict[str, Any], lists: dict[str, Any], tokens: np.ndarray, columns: TokenColumns
-) -> bool:
-    """Whether a row's other columns, among which are these `lists`, let it be trained on."""
+) -> float:
+    """By a row's other columns, among which are these `lists`. 0 if it is not to be trained on."""
     values = {}
     for key, value in others.items():
         use = columns.sides.use_of(key, key in lists)
@@ -262,7 +261,7 @@ def _is_on(
             faults = unread_masks(key, numbers, size, size)
             if faults:
                 raise BadRow(faults[0])
-    return not values or row_is_on(values, tokens)
+    return row_weight(values, tokens) if values else 1.0
 
 
 def _unexpected(key: str, columns: TokenColumns) -> BadRow:

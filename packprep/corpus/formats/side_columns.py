@@ -9,7 +9,17 @@ import numpy as np
 
 from packprep.corpus.keys import Meaning, Place, ignored_keys, key_of, keys, or_ignore
 from packprep.corpus.reading import Reading
-from packprep.corpus.samples import IGNORE, MASKS, OTHER_MASK, TOKENS, RawRows, emptied, mask_prefix
+from packprep.corpus.samples import (
+    IGNORE,
+    KEPT,
+    MASKS,
+    OTHER_MASK,
+    TOKENS,
+    WEIGHT,
+    RawRows,
+    emptied,
+    mask_prefix,
+)
 from packprep.corpus.text.cells import BadRow
 from packprep.corpus.text.marks import (
     filled,
@@ -17,6 +27,7 @@ from packprep.corpus.text.marks import (
     refuse_unsupported,
     refuse_verdict,
     take_switch,
+    take_weight,
 )
 from packprep.ragged import bounds_of, row_sums
 from packprep.settings.scan_config import ScanConfig
@@ -93,8 +104,8 @@ class SideColumns:
         return reading
 
 
-def row_is_on(values: Mapping[str, Any], tokens: np.ndarray) -> bool:
-    """`values` are a row's columns of `Use.VALUE`. Raises for one that has no place."""
+def row_weight(values: Mapping[str, Any], tokens: np.ndarray) -> float:
+    """0 if it is off. `values` are its columns of `Use.VALUE`. Raises for one that has no place."""
     fields = {key_of(name): value for name, value in values.items()}
     refuse_unsupported(fields, Place.IDS, "the row")
     refuse_verdict(fields, Place.IDS, may_be_class=True)
@@ -113,10 +124,11 @@ def row_is_on(values: Mapping[str, Any], tokens: np.ndarray) -> bool:
             f"it has {name!r} and no mask, so its prompt would be learned too. Add a loss_mask. "
             + or_ignore(name)
         )
+    weight = take_weight(fields, Place.IDS, "the row")
     is_on = take_switch(fields, Place.IDS, "the row")
     for name in filled(fields, Place.IDS, Meaning.MASK):
         raise BadRow(f"its {name!r} is not a list with one number per token. {or_ignore(name)}")
-    return is_on is not False
+    return 0.0 if is_on is False else weight
 
 
 def unread_masks(
@@ -141,14 +153,15 @@ def unread_masks(
     return dict.fromkeys(np.flatnonzero(suspect & (is_mask | has_no_label)).tolist(), problem)
 
 
-def with_verdicts(raw: RawRows, faults: dict[int, str], switched_off: list[int]) -> RawRows:
-    """Empty the rows that have these faults, and mask those that are switched off."""
+def with_verdicts(raw: RawRows, faults: dict[int, str], weights: np.ndarray) -> RawRows:
+    """Empty the rows that have these faults, mask those of weight 0, and weigh the others."""
     sizes = np.diff(raw.bounds)
     columns = dict(raw.columns)
-    if switched_off:
-        is_on = np.ones(len(sizes), bool)
-        is_on[switched_off] = False
-        columns[OTHER_MASK] = np.repeat(is_on, sizes)
+    if not weights.all():
+        columns[OTHER_MASK] = np.repeat(weights > 0, sizes)
+    weights = np.where(weights > 0, weights, 1).astype(np.float32)
+    if (weights[sizes > 0] != 1).any():
+        columns[KEPT + WEIGHT] = np.repeat(weights, sizes)
     if faults:
         columns = {role: emptied(flat, sizes, faults) for role, flat in columns.items()}
         sizes[list(faults)] = 0

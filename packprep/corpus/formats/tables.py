@@ -23,7 +23,7 @@ from packprep.corpus.formats.records import Batches, TextRows
 from packprep.corpus.formats.side_columns import (
     SideColumns,
     Use,
-    row_is_on,
+    row_weight,
     unread_masks,
     with_verdicts,
 )
@@ -123,7 +123,7 @@ def checked_rows(batch: pa.RecordBatch) -> RawRows:
         return flatten(batch)
     raw = flatten(batch.drop_columns(lists + values))
     faults: dict[int, str] = {}
-    switched_off = []
+    weights = np.ones(len(batch))
     for role in lists:
         sizes = row_lengths(batch[role])
         if sizes.any():
@@ -136,11 +136,10 @@ def checked_rows(batch: pa.RecordBatch) -> RawRows:
         try:
             if isinstance(row, str):
                 raise BadRow(row)
-            if not row_is_on(row, tokens):
-                switched_off.append(number)
+            weights[number] = row_weight(row, tokens)
         except BadRow as fault:
             faults[number] = str(fault)
-    return with_verdicts(raw, faults, switched_off)
+    return with_verdicts(raw, faults, weights)
 
 
 def _as_dicts(batch: pa.RecordBatch) -> list[dict[str, Any] | str]:

@@ -46,7 +46,7 @@ def scan_into_store(
             left_out=prepared.left_out,
         )
         outdated = {key for recipe in recipes for key in recipe.earlier_keys}
-        commit_store(claim, store, corpus.skipped_rows(), spared=outdated)
+        commit_store(claim, store, corpus.skipped_rows(), outdated, corpus.has_row_weights)
     return corpus
 
 

@@ -15,6 +15,7 @@ from packprep.corpus.in_place import open_mapped, probe
 from packprep.corpus.inputs import Input, place_of
 from packprep.corpus.mapped import MappedCorpus, MappedFile
 from packprep.corpus.reading import CorpusFile, LeftOut, Reading
+from packprep.corpus.samples import WEIGHT
 from packprep.corpus.scan.one_file import ScannedFile, ScanTask, scan_lengths_file
 from packprep.corpus.scan.prepare import PreparedScan, StoredInput, portable
 from packprep.corpus.token_store.entries import open_entry
@@ -44,6 +45,10 @@ class Corpus:
         if self.largest_token is None:
             return None
         return "uint16" if self.largest_token < 2**16 else "int32"
+
+    @property
+    def has_row_weights(self) -> bool:
+        return _any_weights(self.parts)
 
     @property
     def left_out(self) -> list[LeftOut]:
@@ -114,7 +119,9 @@ def scan(
     if folder and not prepared.lengths:
         openers = [_opener(*pair, settings) for pair in zip(inputs, parts, strict=True)]
         watches = [part.watches[-1] for part in parts]
-        tokens = MappedCorpus(openers, samples, len(settings.keep_columns), watches)
+        tokens = MappedCorpus(
+            openers, samples, len(settings.keep_columns) + _any_weights(parts), watches
+        )
     return Corpus(
         prepared=prepared,
         parts=[replace(part, lengths=part.lengths[:0].copy()) for part in parts],
@@ -126,6 +133,10 @@ def scan(
         largest_token=None if prepared.lengths else max(part.entry.largest_token for part in parts),
         tokens=tokens,
     )
+
+
+def _any_weights(parts: list[ScannedFile]) -> bool:
+    return any(WEIGHT in part.entry.kept for part in parts)
 
 
 def recorded_path(given: Input) -> str:
@@ -177,7 +188,7 @@ def _listed(given: Input | StoredInput, part: ScannedFile, probed_files: int) ->
 
 def _opener(given: Any, part: ScannedFile, settings: ScanConfig) -> Callable[[], MappedFile]:
     if part.place:
-        return partial(open_entry, part.place, settings.keep_columns)
+        return partial(open_entry, part.place, (*settings.keep_columns, WEIGHT))
     return partial(open_mapped, given.origin.absolute(), given.format, settings)
 
 

@@ -80,7 +80,9 @@ def _with_defaults(turns: list[Turn], first_answer: int, row: Row) -> list[Turn]
             by_default = role not in masked
         if not trains_earlier and number < len(turns) - 1:
             by_default = False
-        settled.append(Turn(turn.message, turn.speaker, turn.mark, turn.stretches, by_default))
+        settled.append(
+            Turn(turn.message, turn.speaker, turn.mark, turn.stretches, by_default, turn.weight)
+        )
     return settled
 
 

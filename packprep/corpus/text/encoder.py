@@ -13,12 +13,12 @@ import xxhash
 
 from packprep.corpus.keys import ignored_keys
 from packprep.corpus.reading import Reading
-from packprep.corpus.samples import Samples
+from packprep.corpus.samples import WEIGHT, Samples
 from packprep.corpus.text import long_texts
 from packprep.corpus.text.cells import BadRow
 from packprep.corpus.text.marks import subtract
 from packprep.corpus.text.messages import CONTENT, REASONING, Chat
-from packprep.corpus.text.row_checks import is_trained
+from packprep.corpus.text.row_checks import weight_of
 from packprep.corpus.text.row_kinds import Text, read_sample
 from packprep.corpus.text.rows import Row, Rules, find_columns
 from packprep.corpus.text.template.jinja import read_template, variables_of
@@ -101,6 +101,7 @@ class Encoder:
                 kind, text = self._render(row, reading)
                 if len(text.text) > long_texts.LONGEST_WHOLE:
                     spans = [*(text.targets or ()), *text.words_kept_out()]
+                    spans += [span for span, _ in text.turn_weights]
                     long_encodings[number] = self._tokenizer.encode_long(text.text, spans)
             except (BadRow, RecursionError) as error:
                 deep = isinstance(error, RecursionError)
@@ -111,7 +112,8 @@ class Encoder:
             if text.text:
                 reading.kinds[kind] += 1
         short = ["" if number in long_encodings else one.text for number, one in enumerate(texts)]
-        encodings = list(self._tokenizer.encode(short, any(text.targets for text in texts)))
+        needs_places = any(text.targets or text.turn_weights for text in texts)
+        encodings = list(self._tokenizer.encode(short, needs_places))
         for number, encoding in long_encodings.items():
             encodings[number] = encoding
         return replace(self._join(texts, encodings), reading=reading), errors
@@ -120,7 +122,7 @@ class Encoder:
         """The row's kind, and its text."""
         row = Row(given, self._rules, reading)
         kind, sample = read_sample(row)
-        row_is_on = is_trained(row, sample, kind)
+        weight = weight_of(row, sample, kind)
         if isinstance(sample, Chat):
             messages = sample.messages
             _check_size(sum(len(m[CONTENT]) + len(m.get(REASONING, "")) for m in messages))
@@ -131,11 +133,11 @@ class Encoder:
         _check_size(len(rendered.text))
         _check_characters(rendered.text)
         row.note_columns()
-        if not row_is_on:
-            return kind, replace(rendered, targets=[], trains_end=False)
+        if not weight:
+            return kind, replace(rendered, targets=[], trains_end=False, turn_weights=())
         if isinstance(sample, Chat) and _trains_every_speaker(sample):
             reading.whole_chats += 1
-        return kind, rendered
+        return kind, rendered if weight == 1 else replace(rendered, weight=weight)
 
     def _plain(self, sample: Text) -> SampleText:
         first = 0 if self._rules.trains_all else sample.prompt
@@ -165,6 +167,7 @@ class Encoder:
         marks = bytearray()
         bounds = [0]
         appended = 0
+        weights = array("f") if any(t.weight != 1 or t.turn_weights for t in texts) else None
         for text, encoding in zip(texts, encodings, strict=True):
             ids = encoding.ids
             if len(ids):
@@ -179,11 +182,22 @@ class Encoder:
                 marks += self._marks(text, encoding, len(ids))
                 marks += bytes([text.targets is None or text.trains_end] * len(after))
                 appended += bool(after)
+                if weights is not None:
+                    own = self._weights(text, encoding, len(ids))
+                    weights += own[:1] * len(before) + own + own[-1:] * len(after)
             bounds.append(len(tokens))
         has_mask = not self._rules.trains_all or any(text.targets is not None for text in texts)
         is_target = np.frombuffer(marks, bool) if has_mask else None
         flat = np.frombuffer(tokens, np.int32)
-        return Samples(flat, is_target, np.array(bounds, np.int64), eos_appended=appended)
+        extras = {WEIGHT: np.frombuffer(weights, np.float32)} if weights else {}
+        return Samples(flat, is_target, np.array(bounds, np.int64), 0, appended, extras)
+
+    def _weights(self, text: SampleText, encoding: Any, count: int) -> "array[float]":
+        weights = array("f", [text.weight]) * count
+        for (start, stop), weight in text.turn_weights:
+            span = self._tokenizer.overlapping(encoding, start, stop)
+            weights[span.start : span.stop] = array("f", [text.weight * weight]) * len(span)
+        return weights
 
     def _marks(self, text: SampleText, encoding: Any, count: int) -> bytearray:
         """For each token, whether it is a target."""

@@ -1,5 +1,6 @@
 """The marks that say whether a row, a turn or some of a turn's text is to be learned."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Number
@@ -11,6 +12,10 @@ from packprep.corpus.text.cells import BadRow, as_fields, as_list, is_absent, on
 Span = tuple[int, int]  # of characters; the stop is not part of it
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}  # as tables spell a switch
+# A row's weight times a turn's then fits float32.
+_LEAST_WEIGHT = 1e-15
+_MOST_WEIGHT = 1e6
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,39 @@ def as_switch(value: Any, name: str, what: str) -> bool:
     number = as_number(value)
     if number not in (0, 1):
         raise BadRow(
-            f"{what} has the {name} {quoted(value)}, and a plan can only train on a token or not. "
+            f"{what} has the {name} {quoted(value)}, and that can only turn training on or off. "
             f"Make it 0 or 1. {or_ignore(name)}"
         )
     return number == 1
+
+
+def take_weight(fields: dict[str, Any], place: Place, what: str) -> float:
+    """The weight in `fields`, or 1. One that is no mere switch becomes a switch that is on."""
+    found = {}
+    for name in keys(place, Meaning.WEIGHT):
+        number = 0 if is_absent(fields.get(name)) else as_number(fields[name])
+        if number == 0:
+            continue
+        if number is None or not _LEAST_WEIGHT <= number <= _MOST_WEIGHT:
+            raise BadRow(
+                f"{what} has the {name} {quoted(fields[name])}. A weight is 0, or a number from "
+                f"{_LEAST_WEIGHT:g} to {_MOST_WEIGHT:g}: correct it. {or_ignore(name)}"
+            )
+        if number != 1 and _THOUSANDS.fullmatch(str(fields[name]).strip()):
+            raise BadRow(
+                f"{what} has the {name} {quoted(fields[name])}, whose comma may mark thousands or "
+                "decimals. Write it with no comma."
+            )
+        found[name] = number
+        fields[name] = 1
+    _require_equal(found, what)
+    return next(iter(found.values()), 1.0)
+
+
+def _require_equal(found: Mapping[str, object], what: str) -> None:
+    if len(set(found.values())) > 1:
+        names = " and ".join(map(repr, found))
+        raise BadRow(f"{what} has both {names}, which differ. Keep one, or pass --ignore-key.")
 
 
 def take_switch(fields: dict[str, Any], place: Place, what: str) -> bool | None:
@@ -57,9 +91,7 @@ def take_switch(fields: dict[str, Any], place: Place, what: str) -> bool | None:
         value = fields.pop(name, None)
         if not is_absent(value):
             found[name] = not as_switch(value, name, what)
-    if len(set(found.values())) > 1:
-        names = " and ".join(map(repr, found))
-        raise BadRow(f"{what} has both {names}, which differ. Keep one, or pass --ignore-key.")
+    _require_equal(found, what)
     return next(iter(found.values()), None)
 
 

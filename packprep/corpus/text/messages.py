@@ -6,7 +6,13 @@ from typing import Any
 from packprep.corpus.keys import Meaning, Place, keys
 from packprep.corpus.text.cells import BadRow, as_list, is_absent, one_of, quoted
 from packprep.corpus.text.contents import KeyReader, MarkedText, read_call
-from packprep.corpus.text.marks import Stretch, refuse_unsupported, take_spans, take_switch
+from packprep.corpus.text.marks import (
+    Stretch,
+    refuse_unsupported,
+    take_spans,
+    take_switch,
+    take_weight,
+)
 
 Message = dict[str, Any]
 
@@ -37,6 +43,7 @@ class Turn:
     # By CONTENT or REASONING, for a text that has marks. They cover all of it.
     stretches: dict[str, list[Stretch]] = field(default_factory=dict)
     by_default: bool = False  # whether it is trained on where no mark says otherwise
+    weight: float = 1.0
 
     @property
     def is_assistant(self) -> bool:
@@ -139,6 +146,7 @@ def _read_turn(given: Any, reader: KeyReader, padded: bool, what: str) -> Turn:
     speaker = _take_speaker(fields, what)
     role = ROLES[speaker]
     refuse_unsupported(fields, Place.TURN, what)
+    weight = take_weight(fields, Place.TURN, what)
     mark = take_switch(fields, Place.TURN, what)
     names = list(fields)
     said = one_of(fields, (CONTENT, "value", "text", "refusal"), what)
@@ -170,7 +178,7 @@ def _read_turn(given: Any, reader: KeyReader, padded: bool, what: str) -> Turn:
         message[CALL] = [read_call(call, f"the tool call of {what}", padded) for call in calls]
     if role != "assistant" and (calls or REASONING in message):
         raise BadRow(f"{what} has tool calls or reasoning, but is not the assistant's. Correct it.")
-    turn = Turn(message, speaker, mark, stretches)
+    turn = Turn(message, speaker, mark, stretches, weight=weight)
     if not calls:
         return turn
     marks = [_take_call_mark(call, reader, what) for call in message[CALL]]
@@ -231,13 +239,13 @@ def _joined(before: Turn, call: Turn, what: str) -> Turn:
     message = call.message | before.message | {CALL: calls}
     if call.message[CONTENT] or REASONING in call.message:
         raise BadRow(f"{what} is a tool_call that also has text. Make it an assistant's message.")
-    if (before.mark is False) == (call.mark is False):
+    if (before.mark is False) == (call.mark is False) and before.weight == call.weight:
         return replace(before, message=message)
-    if call.mark is False or before.has_calls:
+    if before.mark is not False or before.has_calls:
         raise BadRow(
             f"{what} is a tool call that is marked otherwise than the turn that it belongs to. "
             "Give the two the same mark."
         )
     # The turn before is off, and the call is not.
     off = {name: [stretch] for name, stretch in replace(before, stretches={}).settled()}
-    return Turn(message, before.speaker, call.mark, off)
+    return Turn(message, before.speaker, call.mark, off, weight=call.weight)

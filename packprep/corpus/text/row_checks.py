@@ -12,6 +12,7 @@ from packprep.corpus.text.marks import (
     refuse_unsupported,
     refuse_verdict,
     take_switch,
+    take_weight,
 )
 from packprep.corpus.text.messages import CONTENT, Chat
 from packprep.corpus.text.row_kinds import CHAT, Text, holds_copy
@@ -20,10 +21,10 @@ from packprep.corpus.text.rows import Row
 _FLAGS = re.compile(r"\[([01., ]|true|false)++\]", re.IGNORECASE)
 
 
-def is_trained(row: Row, sample: Text | Chat, kind: str) -> bool:
-    """Whether the row's own mark lets it be trained on. Raises for a key that has no place."""
+def weight_of(row: Row, sample: Text | Chat, kind: str) -> float:
+    """The row's own weight, or 0 if it is marked off. Raises for a key that has no place."""
     if not row.fields:
-        return True
+        return 1.0
     is_plain = kind == PLAIN
     refuse_unsupported(row.fields, Place.ROW, "the row")
     refuse_verdict(row.fields, Place.ROW, may_be_class=is_plain)
@@ -40,7 +41,8 @@ def is_trained(row: Row, sample: Text | Chat, kind: str) -> bool:
                 f"the messages do not end in an answer, and {name!r} beside them would not be "
                 f"learned. To make it the answer, pass --column {name}. {or_ignore(name)}"
             )
-    return take_switch(row.fields, Place.ROW, "the row") is not False
+    weight = take_weight(row.fields, Place.ROW, "the row")
+    return 0.0 if take_switch(row.fields, Place.ROW, "the row") is False else weight
 
 
 def _refuse_preference(row: Row, is_plain: bool) -> None:

@@ -15,6 +15,7 @@ from packprep.corpus.text.cells import BadRow
 from packprep.corpus.text.long_texts import LongEncoding
 from packprep.corpus.vocabulary import hash_vocabulary
 from packprep.errors import ConfigError
+from packprep.storage.hub_names import split_revision
 
 _PROBE = "A short text, to probe with."
 
@@ -175,9 +176,12 @@ def _load(name: str, trust_remote_code: bool) -> Any:
         ) from None
     if os.path.isfile(name):
         raise ConfigError(f"{name}: this is a file. Give --tokenizer the folder that holds it.")
+    place, pin = split_revision(name)
+    if pin and os.path.exists(place):  # transformers would load the folder, whatever the revision
+        raise ConfigError(f"{name}: a folder has no revisions. Leave it out, or rename {place}.")
     try:
         return AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, mistral_format=False
+            place, trust_remote_code=trust_remote_code, mistral_format=False, **pin
         )
     except Exception as error:  # of any type, from the hub, the parsers or remote code
         cause = " ".join(str(error).split())

@@ -18,7 +18,7 @@ import xxhash
 
 from packprep.corpus.changes import Stamps, Watch, entry_damaged, file_changed, store_replaced
 from packprep.corpus.mapped import MappedColumn, MappedFile
-from packprep.corpus.samples import KEPT, TOKENS, Samples
+from packprep.corpus.samples import KEPT, TOKENS, WEIGHT, Samples
 from packprep.errors import CorpusError
 from packprep.ragged import bounds_of
 from packprep.storage.durable import creating, read_record, size_of, write_record
@@ -30,7 +30,7 @@ from packprep.storage.values import RemoteFile
 _LENGTHS = "lengths"
 _MASK = "loss_mask"
 _RECORD = "record"
-_BLOCK = 2**22  # bytes of a mask that are made at a time
+_BLOCK = 2**22  # values of a column that are made at a time
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -111,13 +111,17 @@ class _Columns:
         self.add(TOKENS, samples.tokens)
         if samples.is_target is not None:
             if _MASK not in self.hashes:  # as when chats follow plain text
-                self._add_targets(self._tokens)
+                self._add_ones(_MASK, self._tokens, bool)
             self.add(_MASK, samples.is_target)
         elif _MASK in self.hashes:
-            self._add_targets(len(samples.tokens))
-        for number, values in enumerate(samples.extras.values()):
-            self.add(f"extra{number}", values)
-        self.kept = list(samples.extras)
+            self._add_ones(_MASK, len(samples.tokens), bool)
+        for name, values in samples.extras.items():
+            if name not in self.kept:  # the weights begin with the first row that has one
+                self.kept.append(name)
+                self._add_ones(self._extra(name), self._tokens, np.float32)
+            self.add(self._extra(name), values)
+        if WEIGHT in self.kept and WEIGHT not in samples.extras:
+            self._add_ones(self._extra(WEIGHT), len(samples.tokens), np.float32)
         self._tokens += len(samples.tokens)
 
     def fingerprint(self) -> str:
@@ -126,9 +130,12 @@ class _Columns:
         digest.update(b"".join(self.hashes.get(name, xxhash.xxh3_128()).digest() for name in names))
         return digest.hexdigest()
 
-    def _add_targets(self, count: int) -> None:
+    def _extra(self, name: str) -> str:
+        return f"extra{self.kept.index(name)}"
+
+    def _add_ones(self, name: str, count: int, kind: type) -> None:
         for start in range(0, count, _BLOCK):
-            self.add(_MASK, np.ones(min(_BLOCK, count - start), bool))
+            self.add(name, np.ones(min(_BLOCK, count - start), kind))
 
 
 def read_entry(place: Path, check_tokens: bool) -> tuple[Entry, np.ndarray]:

@@ -33,7 +33,8 @@ from packprep.storage.locks import LEASE
 from packprep.storage.names import ENTRIES, SKIPPED, STORE
 from packprep.wording import counted
 
-STORE_VERSION = 1
+STORE_VERSION = 2
+_PLAIN_VERSION = 1  # of a store with no weights. An earlier release would pass over them.
 
 _NOTES = ".notes"
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -61,7 +62,7 @@ def read_store(path: Path) -> TokenStore:
     """`path` is the store's manifest. Only its version is the same in every format."""
     try:
         version = json.loads(retrying(path.read_bytes))["format_version"]
-        if version == STORE_VERSION:
+        if version in (_PLAIN_VERSION, STORE_VERSION):
             fields = read_record(path) or {}
             settings = ScanConfig(**join_later(fields))
             store = msgspec.convert(fields | {"settings": settings}, TokenStore)
@@ -75,7 +76,7 @@ def read_store(path: Path) -> TokenStore:
         ) from None
     raise CorpusError(
         f"{path}: the store has format version {version!r}, and this release reads "
-        f"version {STORE_VERSION}. Upgrade packprep."
+        f"versions 1 to {STORE_VERSION}. Upgrade packprep."
     )
 
 
@@ -111,7 +112,11 @@ def is_unfinished_store(folder: Path) -> bool:
 
 
 def commit_store(
-    claim: Claim, store: TokenStore, skipped: Iterable[dict[str, object]], spared: Collection[str]
+    claim: Claim,
+    store: TokenStore,
+    skipped: Iterable[dict[str, object]],
+    spared: Collection[str],
+    has_weights: bool,
 ) -> None:
     """Write the manifest, and then delete the entries that it does not list, but for `spared`."""
     entries = claim.folder / ENTRIES
@@ -122,7 +127,8 @@ def commit_store(
     list_skipped(claim.folder, skipped)
     fields = msgspec.to_builtins(store)
     settings = split_later(fields.pop("settings"))
-    write_record(claim.folder / STORE, {"format_version": STORE_VERSION, **settings, **fields})
+    version = STORE_VERSION if has_weights else _PLAIN_VERSION
+    write_record(claim.folder / STORE, {"format_version": version, **settings, **fields})
     sync_folder(claim.folder)
     for name in names_in(entries):
         is_listed = name in notes if name.endswith(_NOTES) else name.partition(".")[0] in keys

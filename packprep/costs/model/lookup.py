@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from packprep.errors import ConfigError
+from packprep.storage.hub_names import split_revision
 from packprep.storage.json_object import parse_object
 
 CONFIG = "config.json"
@@ -33,7 +34,8 @@ def is_on_hub(source: object) -> bool:
     """Whether this is no local path, and has the form of a name on the hub."""
     if not isinstance(source, str) or os.path.lexists(os.path.expanduser(source)):
         return False
-    return bool(_HUB_NAME.fullmatch(source)) and not source.lower().endswith(".json")
+    name, _ = split_revision(source)
+    return bool(_HUB_NAME.fullmatch(name)) and not source.lower().endswith(".json")
 
 
 def home_of(source: object) -> str | None:
@@ -49,8 +51,9 @@ def home_of(source: object) -> str | None:
 def _download(name: str) -> str:
     from huggingface_hub import errors, hf_hub_download
 
+    repository, pin = split_revision(name)
     try:
-        return hf_hub_download(name, CONFIG)
+        return hf_hub_download(repository, CONFIG, **pin)
     except errors.GatedRepoError:
         raise ConfigError(
             f"{name}: this model is gated on the Hugging Face hub. Accept its terms there and set "
@@ -58,6 +61,8 @@ def _download(name: str) -> str:
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "the Hugging Face hub has no such model (a private one needs HF_TOKEN)"
+    except errors.RevisionNotFoundError:
+        problem = "the model on the Hugging Face hub has no such revision"
     except errors.LocalEntryNotFoundError:
         problem = "the Hugging Face hub is out of reach or refuses it, with no copy in its cache"
     except errors.EntryNotFoundError:

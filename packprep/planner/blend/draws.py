@@ -6,25 +6,38 @@ each source's share.
 """
 
 import math
-from collections.abc import Iterator
-from itertools import count, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, pairwise
 
 import numpy as np
 
+from packprep.planner.backlog import Backlog
 from packprep.planner.blend.recipe import Recipe
+from packprep.ragged import bounds_of
 from packprep.randomness import Purpose, permutation, seed_of_epoch, stream
 from packprep.settings.run import Run
 
 _READY = 2**12  # draws that a source makes ready at a time
 _MERGED = 2**16  # draws that are merged at a time
 _MERGED_BY_SOURCE = 256  # at least, so that many sources do not mean many tiny arrays
+_NO_BACKLOG = Backlog(np.zeros(0, np.uint8), np.zeros(0, np.uint8))
 
 
 class _SourceDraws:
-    """One source's samples that have tokens, pass after pass without end."""
+    """One source's samples that have tokens: its backlog, and then pass after pass without end."""
 
-    def __init__(self, kept: np.ndarray, span: tuple[int, int], number: int, run: Run) -> None:
+    def __init__(
+        self,
+        kept: np.ndarray,
+        span: tuple[int, int],
+        number: int,
+        run: Run,
+        backlog: Backlog | None,
+    ) -> None:
         self.drawn = 0
+        self._backlog = backlog.of_span(*span) if backlog else _NO_BACKLOG
+        self._round_ends = bounds_of(self._backlog.round_sizes())
+        self._pass_size = np.count_nonzero(kept[slice(*span)]) - len(self._backlog.remnants)
         self._kept = kept
         self._span = span
         self._run = run
@@ -39,7 +52,10 @@ class _SourceDraws:
         ids = [self._ids]
         ends = [self._ends]
         while self._size < size:
-            ids.append(next(self._upcoming))
+            more = next(self._upcoming, None)
+            if more is None:
+                break
+            ids.append(more)
             ends.append(self._size + np.cumsum(self._sizes(ids[-1])))
             self._size = int(ends[-1][-1])
         ready = np.concatenate(ids)
@@ -52,22 +68,46 @@ class _SourceDraws:
 
     def add_uses(self, uses: np.ndarray) -> None:
         """Count the first `drawn` draws."""
+        for ids, before in zip(self._rounds(), self._round_ends.tolist(), strict=False):
+            if before >= self.drawn:
+                break
+            uses[ids[: self.drawn - before]] += 1
+        beyond_backlog = self.drawn - int(self._round_ends[-1])
+        if beyond_backlog <= 0:
+            return
         ids = self._samples()
-        passes, rest = divmod(self.drawn, len(ids))
-        uses[ids] = passes
+        passes, rest = divmod(beyond_backlog, len(ids))
+        uses[ids] += passes
         shuffle, row = divmod(passes, self._passes_at_once(ids))
         uses[self._orders(ids, shuffle)[row, :rest]] += 1
+
+    def left_in_round(self) -> int:
+        """The draws until the round or the pass of the next one ends."""
+        ends = self._round_ends
+        if self.drawn < ends[-1]:
+            return int(ends[ends > self.drawn][0]) - self.drawn
+        return int(self._pass_size - (self.drawn - ends[-1]) % self._pass_size)
 
     def _sizes(self, ids: np.ndarray) -> np.ndarray:
         by_tokens = self._run.blend.blend_by == "tokens"
         return self._kept[ids].astype(np.int64) if by_tokens else np.ones(len(ids), np.int64)
 
     def _samples(self) -> np.ndarray:
-        return self._span[0] + np.flatnonzero(self._kept[slice(*self._span)])
+        is_drawn = self._kept[slice(*self._span)] > 0
+        is_drawn[self._backlog.remnants] = False
+        return self._span[0] + np.flatnonzero(is_drawn)
+
+    def _rounds(self) -> Iterator[np.ndarray]:
+        for number, chosen in enumerate(self._backlog.rounds()):
+            ids = self._span[0] + np.flatnonzero(chosen)
+            if not self._run.steps.no_shuffle:
+                ids = ids[permutation(len(ids), stream(self._seed, Purpose.BACKLOG, number))]
+            yield ids
 
     def _passes(self) -> Iterator[np.ndarray]:
-        for shuffle in count():
-            ids = self._orders(self._samples(), shuffle).ravel()
+        shuffles = () if self._backlog.ends_run else count()
+        passes = (self._orders(self._samples(), shuffle).ravel() for shuffle in shuffles)
+        for ids in chain(self._rounds(), passes):
             yield from (ids[first : first + _READY] for first in range(0, len(ids), _READY))
 
     @staticmethod
@@ -92,12 +132,18 @@ class Draws:
     """
 
     def __init__(
-        self, kept: np.ndarray, source_bounds: np.ndarray, recipe: Recipe, run: Run
+        self,
+        kept: np.ndarray,
+        source_bounds: np.ndarray,
+        recipe: Recipe,
+        run: Run,
+        backlog: Backlog | None,
     ) -> None:
+        self.tokens_taken = 0
         self.kept = kept
         self.source_bounds = source_bounds
         spans = enumerate(pairwise(source_bounds.tolist()))
-        self._sources = [_SourceDraws(kept, span, number, run) for number, span in spans]
+        self._sources = [_SourceDraws(kept, span, number, run, backlog) for number, span in spans]
         self._merged = self._merge(recipe, run.blend.total_tokens or math.inf)
         self._ahead = np.zeros(0, np.int64)
 
@@ -119,9 +165,22 @@ class Draws:
         within = np.searchsorted(ends, min(tokens, tokens_ahead), "right")
         return self._ahead[: int(min(int(within), draws)) + 1]
 
+    def before_new_round(self, sources: Sequence[int], tokens: float) -> np.ndarray | None:
+        """The next draws, until one of these sources begins a new round. None if that is far."""
+        ids = self.peek(tokens)
+        drawn_from = np.searchsorted(self.source_bounds, ids, side="right") - 1
+        stop = len(ids)
+        for number in sources:
+            in_new_round = np.flatnonzero(drawn_from == number)[
+                self._sources[number].left_in_round() :
+            ]
+            stop = int(in_new_round.min(initial=stop))
+        return ids[:stop] if stop < len(ids) else None
+
     def take(self, number: int) -> np.ndarray:
         """Returns the source of each of these draws."""
         sources = np.searchsorted(self.source_bounds, self._ahead[:number], side="right") - 1
+        self.tokens_taken += int(self.kept[self._ahead[:number]].sum(dtype=np.int64))
         self._ahead = self._ahead[number:]
         for source, drawn in zip(self._sources, np.bincount(sources).tolist(), strict=False):
             source.drawn += drawn

@@ -9,9 +9,14 @@ from typing import Self
 import numpy as np
 
 from packprep.errors import ConfigError, CorpusError
+from packprep.planner.backlog import Backlog
 from packprep.settings.run import Run
 
 MOST_PIECES = 2**34
+
+# Where a round must end with a step, the stretches around it are short and so less balanced.
+_FEWEST_ROUND_ENDS = 128  # that a run may have
+_STEPS_BY_ROUND_END = 24
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,22 @@ class Recipe:
     step_tokens: float  # about, if the packs are full
     run_tokens: float  # about
     pass_tokens: np.ndarray  # the tokens of the run in which each source makes a pass
+    backlog_tokens: np.ndarray  # and those in which it works off its backlog
+    strict_sources: list[int]  # no step has a round of theirs before the last one is finished
 
     @classmethod
     def of(
-        cls, kept: np.ndarray, source_bounds: np.ndarray, names: Sequence[str], run: Run
+        cls,
+        kept: np.ndarray,
+        source_bounds: np.ndarray,
+        names: Sequence[str],
+        run: Run,
+        backlog: Backlog | None = None,
     ) -> Self:
         samples, pieces, tokens = _sizes(kept, source_bounds, names, run)
         sizes = tokens if run.blend.blend_by == "tokens" else samples
+        waiting, remnants, rounds = _backlog_sizes(backlog, kept, source_bounds, run)
+        sizes = sizes - remnants
         weights = np.array(run.blend.weights) if run.blend.weights else sizes
         weights = np.maximum(weights / weights.max(), 1e-100)  # keeps every time finite
         shares = weights / math.fsum(weights)
@@ -47,14 +61,45 @@ class Recipe:
             end = math.inf
             run_tokens = run.blend.total_tokens or step_tokens * (run.blend.total_steps or 0)
         else:
-            end = (sizes / shares).max()  # when the last source has made one pass
+            # When the last source has worked off its backlog, or if none has one made a pass.
+            end = ((waiting if waiting.any() else sizes) / shares).max()
             run_tokens = end * tokens_per_time
         if run_tokens / tokens_per_piece > MOST_PIECES:
             raise _too_long(run_tokens / tokens_per_piece, run)
         pass_tokens = tokens_per_time / passes
+        round_ends = rounds + run_tokens / pass_tokens
         return cls(
-            shares, end, draws_per_time, tokens_per_piece, step_tokens, run_tokens, pass_tokens
+            shares=shares,
+            end=end,
+            draws_per_time=draws_per_time,
+            tokens_per_piece=tokens_per_piece,
+            step_tokens=step_tokens,
+            run_tokens=run_tokens,
+            pass_tokens=pass_tokens,
+            backlog_tokens=waiting / shares * tokens_per_time,
+            strict_sources=_affordable(round_ends, run_tokens / step_tokens) if backlog else [],
         )
+
+
+def _backlog_sizes(
+    backlog: Backlog | None, kept: np.ndarray, source_bounds: np.ndarray, run: Run
+) -> np.ndarray:
+    """Rows by source: the size of its backlog, that of the remnants in it, and its rounds."""
+    sums = np.zeros((len(source_bounds) - 1, 3))
+    if backlog:
+        for number, span in enumerate(pairwise(source_bounds.tolist())):
+            own = backlog.of_span(*span)
+            lengths = kept[slice(*span)]
+            sizes = lengths if run.blend.blend_by == "tokens" else lengths > 0
+            sums[number] = own.total(sizes), sizes[own.remnants].sum(), len(own.round_sizes())
+    return sums.T
+
+
+def _affordable(round_ends: np.ndarray, steps: float) -> list[int]:
+    """The sources with the fewest ends of rounds, as long as those are few in all."""
+    order = np.argsort(round_ends, kind="stable")
+    most = max(_FEWEST_ROUND_ENDS, steps / _STEPS_BY_ROUND_END)
+    return order[np.cumsum(round_ends[order]) <= most].tolist()
 
 
 def _pack_tokens(tokens_per_piece: float, run: Run) -> float:

@@ -14,8 +14,9 @@ import numpy as np
 from packprep.errors import ConfigError, RowError
 from packprep.planner.blend.draws import Draws
 from packprep.planner.blend.recipe import Recipe
-from packprep.randomness import seed_of_epoch
+from packprep.randomness import Purpose, seed_of_epoch, stream
 from packprep.schedule import Schedule, chain_schedules, select_packs, step_bounds
+from packprep.settings.ramp import phases_from
 from packprep.settings.run import BlendGoal, Run
 
 Planner = Callable[[np.ndarray, Run], Schedule]
@@ -54,26 +55,62 @@ class Stretch:
     run: Run  # the blend's, with a seed of its own
 
 
+class _NoRoom(RowError):
+    """The next draw needs more steps than are left."""
+
+
 def plan_stretches(draws: Draws, recipe: Recipe, run: Run, plan: Planner) -> Iterator[Stretch]:
+    """Where a long sample does not fit the last steps, the stretch before is spread over them."""
+    latest = None
+    steps_left = run.blend.total_steps or 0
+    try:
+        for stretch in _stretches(draws, recipe, run, plan):
+            if latest:
+                yield latest
+                steps_left -= latest.schedule.steps
+            latest = stretch
+    except _NoRoom as error:
+        if latest is None:
+            raise RowError(error.row, error.problem) from None
+        schedule = _spread_over(steps_left, latest.schedule, _unblended(latest.run), plan)
+        latest = replace(latest, schedule=schedule)
+    assert latest
+    yield latest
+
+
+def _unblended(run: Run) -> Run:
     plain = replace(run, blend=BlendGoal())
     if not run.steps.chooses_samples:  # the draws are in a good order already
-        plain = plain.with_steps(no_shuffle=True)
+        return plain.with_steps(no_shuffle=True)
+    return plain
+
+
+def _stretches(draws: Draws, recipe: Recipe, run: Run, plan: Planner) -> Iterator[Stretch]:
+    plain = _unblended(run)
     step_tokens = _step_tokens(draws, recipe, plain, plan)
     steps_left = run.blend.total_steps or math.inf
-    tokens_done = 0
     fewest, most = _step_range(recipe, step_tokens, int(draws.kept.max()), run)
     for number in count():
         steps = most
         if run.steps.limits_drift:
             # End where a pass does, so that the planner cannot mix it with the next.
-            passes = np.ceil((tokens_done + fewest * step_tokens) / recipe.pass_tokens)
-            next_end = (passes * recipe.pass_tokens).min()
-            steps = round(min((next_end - tokens_done) / step_tokens, most))
+            since = draws.tokens_taken - recipe.backlog_tokens
+            passes = np.ceil((since + fewest * step_tokens) / recipe.pass_tokens)
+            steps = round(min((passes * recipe.pass_tokens - since).min() / step_tokens, most))
         # The last stretch takes what is left, so that it is no sliver.
         spare = fewest if _packs_alike(run) else max(fewest, steps // 4)
         is_last = steps_left < steps + spare
         if is_last:
             steps = int(steps_left)
+        most_draws: float | None = None
+        if recipe.strict_sources and run.steps.chooses_samples:
+            ahead = (_LOOK_AHEAD * steps + spare) * step_tokens
+            clear = draws.before_new_round(recipe.strict_sources, ahead)
+            if clear is not None:  # whole steps up to there, and then one that has both rounds
+                whole = int(draws.kept[clear].sum() / step_tokens)
+                most_draws = len(clear) if whole else math.inf
+                steps = min(steps, max(whole, 1))
+                is_last = steps == steps_left and not whole
         seeded = replace(plain, seed=seed_of_epoch(run.seed, number))
         is_whole_run = not number and (steps + spare) * step_tokens >= recipe.run_tokens
         if run.steps.limits_drift and not is_whole_run:
@@ -81,24 +118,43 @@ def plan_stretches(draws: Draws, recipe: Recipe, run: Run, plan: Planner) -> Ite
             seeded = seeded.with_steps(
                 max_drift=max(limit - _STRETCH_DRIFT / steps / limit, limit / 2)
             )
-        cut = _Cut(draws, seeded, plan, steps, is_last)
+        cut = _Cut(draws, seeded, plan, steps, is_last or most_draws is not None, most_draws)
         if run.steps.chooses_samples:
             ids, schedule = cut.fitted(step_tokens, spare)
         else:
             ids, schedule = cut.counted()
         if schedule.steps > steps_left:
-            raise RowError(
+            raise _NoRoom(
                 ids[0],
-                f"its {draws.kept[ids[0]]:,} tokens need more steps than --total-steps leaves. "
+                f"its {draws.kept[ids[0]]:,} tokens need more steps than {_limit(run)} leaves. "
                 "Raise that, or pass --overlong truncate or drop.",
             )
-        if is_last and schedule.steps < steps:
+        if is_last and schedule.steps < steps and len(draws.peek(math.inf, len(ids))) > len(ids):
             schedule = _spread_over(steps, schedule, seeded, plan)
         yield Stretch(schedule, ids, draws.take(len(ids)), replace(run, seed=seeded.seed))
         steps_left -= schedule.steps
-        tokens_done += int(schedule.lengths.sum())
         if not steps_left or not len(draws.peek(0)):
             return
+
+
+def plan_ramp(
+    draws: Draws, recipe: Recipe, run: Run, plan: Planner, first_step: int
+) -> Iterator[Stretch]:
+    """Each phase is a short run of its own, over the same draws. They may end before it does."""
+    full_size = run.steps.samples or run.steps.waves
+    for number, (size, steps) in enumerate(phases_from(run.ramp, first_step)):
+        if not len(draws.peek(0)):
+            return
+        seed = int(stream(run.seed, Purpose.RAMP, number).random_raw())
+        goal = replace(run.blend, total_steps=steps)
+        phase = replace(run.with_step_size(size), blend=goal, seed=seed)
+        step_tokens = recipe.step_tokens * size / full_size
+        scaled = replace(recipe, step_tokens=step_tokens, run_tokens=steps * step_tokens)
+        yield from plan_stretches(draws, scaled, phase, plan)
+
+
+def _limit(run: Run) -> str:
+    return "a phase of --ramp-up" if run.ramp else "--total-steps"
 
 
 def _packs_alike(run: Run) -> bool:
@@ -144,6 +200,7 @@ class _Cut:
     planner: Planner
     steps: int
     strict: bool
+    most_draws: float | None
 
     def counted(self) -> tuple[np.ndarray, Schedule]:
         """Steps that take a fixed number of samples, or of pieces."""
@@ -168,6 +225,7 @@ class _Cut:
         run = self.run
         tokens = self.steps * step_tokens
         ids = self.draws.peek(_LOOK_AHEAD * tokens + spare * step_tokens)
+        ids = ids[: int(min(self.most_draws or math.inf, len(ids)))]
         ends = np.cumsum(self.draws.kept[ids])
         if not self.strict and ends[-1] <= tokens + spare * step_tokens:
             return ids, self._plan(ids, run)
@@ -230,8 +288,8 @@ def _spread_over(steps: int, schedule: Schedule, run: Run, plan: Planner) -> Sch
             step = plan(whole.lengths[half], run) if len(half) else None
             if step is None or step.steps > 1:
                 raise ConfigError(
-                    "The samples are too long to fill exactly --total-steps steps. Raise it, use "
-                    "--total-tokens, or pass --overlong truncate or drop."
+                    f"The samples are too long to fill exactly the steps of {_limit(run)}. Raise "
+                    "those, or pass --overlong truncate or drop."
                 )
             pieces = half[step.sample_ids]
             step = replace(step, sample_ids=whole.sample_ids[pieces])

@@ -7,6 +7,7 @@ from packprep.plan.stored import Plan
 from packprep.report.advice import Advice, by_cause
 from packprep.report.render import text as render
 from packprep.report.render.forecast import forecast_lines, gain_lines
+from packprep.report.render.stage import stage_lines
 from packprep.report.render.svg import GRID, INK, MUTED, WIDTH, Chart
 from packprep.report.stats import Stats
 
@@ -60,7 +61,7 @@ def body(plan: Plan, stats: Stats, advice: Sequence[Advice], charts: dict[str, C
         ),
         *(_tag("p", line) for line in forecast_lines(manifest)),
         f"<table>{''.join(facts)}</table>",
-        *(_tag("p", line) for line in manifest.counts.changes()),
+        *(_tag("p", line) for line in [*manifest.counts.changes(), *stage_lines(manifest)]),
         *(_tag("p", line) for line in render.drift_warning(manifest, stats)),
         *_advice(advice),
         "<h2>Time</h2>",

@@ -13,6 +13,7 @@ from packprep.report.advice import Advice, advise
 from packprep.report.forecast import plan_figures
 from packprep.report.render.forecast import forecast_lines, gain_lines
 from packprep.report.render.reading_summary import nothing_changed, reading_lines
+from packprep.report.render.stage import stage_lines
 from packprep.report.render.text import advice_lines, drift_warning, passes_text, place_of
 from packprep.report.sources import SourceTally
 from packprep.report.stats import Stats, stats_of
@@ -78,7 +79,8 @@ class Summary:
             f"from {counted(len(manifest.files), 'file')}.",
             *(counts.changes() or [nothing_changed(manifest.left_out, "skipped, cut or split")]),
             *reading_lines(manifest.reading, manifest.left_out, counts.tokens, targets, MANIFEST),
-            *(_repeats(manifest) if manifest.settings.blends else []),
+            *stage_lines(manifest),
+            *(_repeats(manifest) if manifest.is_blend else []),
             f"Wrote {_steps(manifest)} to {place_of(self._plan)} "
             f"({figures['bytes'] / 1e6:,.1f} MB): "
             f"fill {stats.fill:.1%}, drift {stats.drift:.2f}{some_steps}.",
@@ -115,7 +117,7 @@ def _steps(manifest: Manifest) -> str:
         size = counted(min(config.global_batch_size, counts.samples // config.epochs), "sample")
     elif config.dynamic_cp:
         size = counted(config.waves, "wave")
-    epochs = f", in {config.epochs} epochs," if config.epochs > 1 else ""
+    epochs = f", in {len(manifest.epoch_steps)} epochs," if manifest.epoch_steps[1:] else ""
     return f"{counted(counts.steps, 'step')} of {size}{epochs}"
 
 

@@ -9,6 +9,7 @@ from packprep.plan.manifest import Manifest
 from packprep.plan.stored import Plan
 from packprep.report.advice import Advice, by_cause
 from packprep.report.render.forecast import forecast_lines, gain_lines
+from packprep.report.render.stage import stage_lines
 from packprep.report.stats import TIME_USES, Stats
 from packprep.settings.config import PlanConfig
 from packprep.settings.flags import flag
@@ -32,6 +33,7 @@ def as_text(plan: Plan, stats: Stats, advice: Sequence[Advice]) -> str:
         heading(plan),
         *(f"  {name:12}{text}" for name, text in contents(manifest, stats)),
         *(f"  {line}" for line in manifest.counts.changes()),
+        *(f"  {line}" for line in stage_lines(manifest)),
         "",
         f"  fill        {stats.fill:7.2%}  of the packs' capacity is real tokens",
         f"  padding     {stats.padding:7.2%}  of the tokens that run are there for alignment",

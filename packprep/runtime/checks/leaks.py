@@ -1,6 +1,7 @@
 """Whether a model keeps the samples of a pack apart."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,6 +22,8 @@ _LEAK_IN_NOISE = 0.02
 _NOISE = _LEAK / 10  # rounding above this could pass for a leak
 _SHIFT = 0.25  # against a lone sample, coarser: half precision moves outputs when shapes change
 _ROUNDING = 1e-6  # absolute, for a model whose outputs do not depend on earlier tokens
+# How transformers says that a recurrent layer lacks the kernels for a pack.
+_REFUSAL = re.compile("keep packed sequences apart|seq_idx")
 
 
 def samples_stay_apart(
@@ -34,12 +37,22 @@ def samples_stay_apart(
     `forward` gives a batch's logits, with the slots first or after a dimension of 1. By default
     the model is called with `batch.as_hf()`. The model and the random state stay as they were.
     """
-    device = torch.device(device or next(model.parameters()).device)
+    try:
+        return _compare(model, forward, torch.device(device or next(model.parameters()).device))
+    except (ValueError, NotImplementedError) as error:
+        if _REFUSAL.search(str(error)):
+            return False
+        raise
+
+
+def _compare(
+    model: torch.nn.Module, forward: Callable[[Batch], torch.Tensor] | None, device: torch.device
+) -> bool:
     types = set()
 
     def logits_of(*samples: torch.Tensor) -> torch.Tensor:
-        batch = _pack(samples, device)
-        logits = _hf_logits(model, batch) if forward is None else forward(batch)
+        batch = pack_of(samples, device)
+        logits = logits_for(model, batch.as_hf()) if forward is None else forward(batch)
         types.add(logits.dtype)
         return logits.reshape(len(batch.tokens), -1)
 
@@ -78,7 +91,7 @@ def _usable_ids(model: torch.nn.Module, logits_of: Callable[[torch.Tensor], torc
     sizes = []
 
     def notice(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        if inputs and inputs[0].flatten().tolist() == probe.tolist():
+        if inputs and torch.is_tensor(inputs[0]) and inputs[0].flatten().tolist() == probe.tolist():
             sizes.append(rows_of(layer))
 
     with ExitStack() as hooks:
@@ -97,17 +110,18 @@ def _unlike(tokens: torch.Tensor, candidates: torch.Tensor, ids: range) -> torch
     return torch.where(candidates == tokens, lower, candidates)
 
 
-def _hf_logits(model: Any, batch: Batch) -> torch.Tensor:
-    inputs = batch.as_hf()
+def logits_for(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    """Of a Hugging Face model, from the arguments that would give its loss."""
     for name in "labels", "shift_labels", "num_items_in_batch":
         del inputs[name]
     output = model(**inputs)
     return output["logits"] if isinstance(output, dict) else output[0]
 
 
-def _pack(samples: tuple[torch.Tensor, ...], device: torch.device | str) -> Batch:
+def pack_of(samples: Sequence[torch.Tensor], device: torch.device | str) -> Batch:
+    """With no padding and no target."""
     sizes = torch.tensor([len(sample) for sample in samples])
-    tokens = torch.cat(samples)
+    tokens = torch.cat(list(samples))
     sums = torch.cat([torch.zeros(1), sizes.cumsum(0)]).int()
     tensors: dict[str, Any] = {
         "tokens": tokens,

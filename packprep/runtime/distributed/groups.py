@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NoReturn, Self
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,8 @@ _UNCREATED = (
 )
 # Groups are dear and are never freed, so each is made once in a job, for all its readers.
 _created: WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], ProcessGroup]] = WeakKeyDictionary()
+# A trainer's own. Only their members know of these, so creating must not skip them.
+_lent: WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], ProcessGroup]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +104,11 @@ class CpGroups:
             if group and group.size() in self._by_size:
                 self._by_size[group.size()] = group
 
+    @property
+    def sizes(self) -> list[int]:
+        """Those above 1."""
+        return sorted(self._by_size)
+
     def of_size(self, size: int) -> Any:
         if size == 1 or self._dp_cp is None:
             return None
@@ -111,7 +119,7 @@ class CpGroups:
         if self._dp_cp is None or all(self._by_size.values()):
             return []
         assert dist.group.WORLD
-        created = _created.get(dist.group.WORLD, {})
+        created = _created.get(dist.group.WORLD, {}) | _lent.get(dist.group.WORLD, {})
         ranks = dist.get_process_group_ranks(self._dp_cp)
         for size, group in self._by_size.items():
             first = self._dp_cp.rank() // size * size
@@ -140,6 +148,20 @@ class CpGroups:
             self._by_size[size] = _create(members)
 
 
+def reuse(groups: Iterable[ProcessGroup]) -> None:
+    """Make no group again that a trainer has. Every rank must pass its own of the same sizes."""
+    for group in groups:
+        assert dist.group.WORLD
+        members = tuple(dist.get_process_group_ranks(group))
+        _lent.setdefault(dist.group.WORLD, {})[members] = group
+
+
+def _job_timeout() -> timedelta:
+    """A new group would get the backend's default. Torch has no public way to ask for this one."""
+    world: Any = dist.group.WORLD
+    return world._get_backend(world._device_types[0]).options._timeout
+
+
 def _create(groups: list[list[int]]) -> ProcessGroup:
     """Returns the one that this rank is in.
 
@@ -150,5 +172,5 @@ def _create(groups: list[list[int]]) -> ProcessGroup:
     created = _created.setdefault(dist.group.WORLD, {})
     for members in sorted(map(tuple, groups)):
         if members not in created:
-            created[members] = dist.new_group(list(members))
+            created[members] = dist.new_group(list(members), timeout=_job_timeout())
     return next(created[tuple(members)] for members in groups if dist.get_rank() in members)

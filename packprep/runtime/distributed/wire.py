@@ -12,6 +12,8 @@ from torch.distributed import ProcessGroup
 
 from packprep.runtime.distributed.messages import Message, attempt
 
+_given_devices: dict[str, torch.device] = {}  # by type
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -38,6 +40,14 @@ def gather(group: ProcessGroup | None, message: Message) -> list[Message]:
     if message.error:
         messages[dist.get_rank(group)] = message  # it has the traceback
     return messages
+
+
+def share_failure(group: ProcessGroup | None, message: Message) -> Message:
+    """This message, or the first that has an error. One small collective, unless a rank failed."""
+    if not all_gather(group, np.array([message.error is not None], np.uint8)).any():
+        return message
+    errors = gather(group, Message(error=message.error))
+    return next(other for other in errors if other.error)
 
 
 def broadcast(group: ProcessGroup | None, message: Message | None) -> Message:
@@ -76,9 +86,23 @@ def all_to_all(
     return result.cpu().numpy()
 
 
+def use_device(device: torch.device) -> None:
+    """This process's device, for the groups that are bound to none."""
+    _given_devices[device.type] = device
+
+
 def _device(group: ProcessGroup) -> torch.device:
-    """The CPU where the backend allows it, as that costs no device sync."""
+    """The CPU where the backend allows it, as that costs no device sync.
+
+    The current device is the last choice: it is GPU 0 in every process that has not set it.
+    """
     kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if "cpu" in kinds:
         return torch.device("cpu")
+    for holder in group, dist.group.WORLD:
+        bound = getattr(holder, "bound_device_id", None)
+        if bound is not None:
+            return bound
+    if kinds[0] in _given_devices:
+        return _given_devices[kinds[0]]
     return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())

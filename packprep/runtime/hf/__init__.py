@@ -1,9 +1,5 @@
 """Adapters for Hugging Face transformers and TRL."""
 
-from importlib.util import find_spec
+from packprep.runtime.required import require
 
-if find_spec("transformers") is None:
-    raise ModuleNotFoundError(
-        "This needs transformers, which is not installed. Run: pip install transformers accelerate",
-        name="transformers",
-    )
+require("transformers", "transformers accelerate")

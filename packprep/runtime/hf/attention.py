@@ -1,7 +1,6 @@
 """Attention that runs each sample of a pack alone, so that its time follows their lengths."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,22 +9,36 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from packprep.errors import ConfigError
+from packprep.runtime.hf.bounds import piece_sizes
+from packprep.runtime.hf.context_parallel import across_ranks
+from packprep.runtime.hf.layers import is_recurrent, separate_layers
 
 NAME = "packprep"
+_READ_THEIR_MASK = {"doge"}  # outside the attention function, so it must be a tensor
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
     """Replace sdpa, which on a pack computes and then masks the scores between all samples.
 
-    A batch that is not from `as_hf()` still gets the usual sdpa.
+    It also keeps samples apart in a hybrid model's recurrent layers. A batch that is not from
+    `as_hf()` still runs as before.
     """
-    if not (model._supports_sdpa and model._supports_attention_backend):
+    if not takes_packed_attention(model):
         raise ConfigError(
             f"{type(model).__name__} does not take another attention function. Keep its own."
         )
-    AttentionInterface.register(NAME, _attend)
+    AttentionInterface.register(NAME, across_ranks(_attend))
     AttentionMaskInterface.register(NAME, _defer_mask)
     model.set_attn_implementation(NAME)
+    separate_layers(model)
+
+
+def takes_packed_attention(model: PreTrainedModel) -> bool:
+    if not model._supports_sdpa or model.config.model_type in _READ_THEIR_MASK:
+        return False
+    if any(map(is_recurrent, model.modules())):  # most hybrids take one, and do not say so
+        return bool(model._can_set_attn_implementation())
+    return bool(model._supports_attention_backend)
 
 
 @dataclass
@@ -33,19 +46,24 @@ class _DeferredMask:
     """A mask that is built only where it is needed, and then once for all layers."""
 
     arguments: dict[str, Any]
-    bounds: list[int] | None = None
     dense: tuple[torch.Tensor | None] | None = None  # in a tuple, since None is a mask too
 
     def whole(self) -> torch.Tensor | None:
         self.dense = self.dense or (sdpa_mask(**self.arguments),)
         return self.dense[0]
 
-    def of_piece(self, start: int, size: int) -> torch.Tensor | None:
-        """None for plain causal attention, which a piece within the window has."""
-        if size <= (self.arguments.get("local_size") or size):
+    def of_piece(self, size: int, device: torch.device) -> torch.Tensor | None:
+        """None for plain causal attention, which a piece within the window or chunk has."""
+        reach = self.arguments.get("local_size") or size
+        if size <= reach:
             return None
-        piece = {"q_length": size, "kv_length": size, "q_offset": start, "kv_offset": start}
-        return sdpa_mask(**(self.arguments | piece | {"allow_is_causal_skip": False}))
+        keys = torch.arange(size, device=device)
+        queries = keys[:, None]
+        if reach == getattr(self.arguments.get("config"), "attention_chunk_size", None):
+            is_near = keys // reach == queries // reach
+        else:
+            is_near = keys > queries - reach
+        return (is_near & (keys <= queries))[None, None]
 
 
 def _defer_mask(**arguments: Any) -> _DeferredMask | torch.Tensor | None:
@@ -70,12 +88,10 @@ def _attend(
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     if sums is None or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, mask.whole(), **kwargs)
-    mask.bounds = mask.bounds or sorted(set(sums.tolist()))  # on a GPU, one sync a forward pass
-    sizes = [stop - start for start, stop in pairwise(mask.bounds)]
     # One split has one backward pass, where each slice would fill a whole tensor with zeros.
-    pieces = zip(mask.bounds, *(part.split(sizes, 2) for part in (query, key, value)), strict=False)
+    pieces = zip(*(part.split(piece_sizes(sums), 2) for part in (query, key, value)), strict=True)
     outputs = [
-        sdpa_attention_forward(module, q, k, v, mask.of_piece(start, q.shape[2]), **kwargs)[0]
-        for start, q, k, v in pieces
+        sdpa_attention_forward(module, q, k, v, mask.of_piece(q.shape[2], q.device), **kwargs)[0]
+        for q, k, v in pieces
     ]
     return torch.cat(outputs, dim=1), None

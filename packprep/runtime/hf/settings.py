@@ -3,6 +3,9 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from transformers.utils import is_accelerate_available
+
+from packprep.runtime.replay.opening import Setup
 from packprep.settings.config import PlanConfig
 
 
@@ -19,7 +22,6 @@ def argument_conflicts(args: Any, batch_sizes: Collection[int]) -> Iterator[str]
         ("packing", False, "The plan is already packed"),
         ("assistant_only_loss", False, "The targets come from the masks in the plan's corpus"),
         ("completion_only_loss", None, "The targets come from the masks in the plan's corpus"),
-        ("deepspeed", None, "DeepSpeed would step the optimizer after every micro-batch"),
     ]
     for name, wanted, reason in cases:
         value = getattr(args, name, wanted)
@@ -36,22 +38,37 @@ def argument_conflicts(args: Any, batch_sizes: Collection[int]) -> Iterator[str]
 
 
 def trainer_conflicts(trainer: Any, config: PlanConfig) -> Iterator[str]:
-    if config.cp_sizes != (1,) or config.pp > 1 or config.tp > 1:
-        yield "The plan has CP, PP or TP, and this adapter runs only DP. Plan with --dp alone."
+    if config.pp > 1 or config.tp > 1:
+        yield "The plan has PP or TP, and this adapter runs only DP and CP. Plan without them."
     if config.keep_columns:
         yield (
             f"The plan keeps the column {config.keep_columns[0]}, which the trainer's loss would "
             "ignore. Use batch.extras in a loop of your own, or plan without --keep-column."
         )
     parallel = getattr(trainer.accelerator, "parallelism_config", None)
-    if parallel and parallel.non_data_parallel_size > 1:
-        yield "parallelism_config has more than DP, and this adapter runs only DP. Leave it out."
-    if trainer.is_deepspeed_enabled:
-        yield "DeepSpeed would step the optimizer after every micro-batch. Use DDP or FSDP."
+    if parallel and parallel.tp_size > 1:
+        yield "parallelism_config has TP, and this adapter runs only DP and CP. Leave it out."
     if trainer.compute_loss_func is not None:
         yield "compute_loss_func does not see the shifted labels. Override compute_loss instead."
+    if getattr(trainer, "loss_is_scaled_for_ga", None) is False:
+        yield "loss_is_scaled_for_ga=False would divide the step's mean once more. Leave it out."
     if not trainer.model_accepts_loss_kwargs:
         yield (
             "The model's forward does not take num_items_in_batch, so its loss would be a mean "
             "over each pack and not over the step. Let it take **kwargs."
         )
+
+
+def resume_conflicts(accelerator: Any) -> Iterator[str]:
+    if accelerator.is_fsdp2 and not is_accelerate_available("1.13.0"):
+        yield (
+            "Under FSDP2, this release of Accelerate resumes with no error and then trains to "
+            "other weights. Upgrade it to 1.13 or later."
+        )
+
+
+def cut_conflicts(setup: Setup) -> Iterator[str]:
+    if setup.cp_groups.sizes and setup.options.cp_layout == "whole":
+        yield 'With cp_layout="whole", every rank would run its whole pack. Leave it out.'
+    elif setup.cp_groups.sizes and setup.job.dp_cp is None:
+        yield "CP needs the job's process groups. Leave out the reader's dp_rank= and cp_rank=."

@@ -6,6 +6,8 @@ import logging
 import os
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
+from functools import partial
+from itertools import zip_longest
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,32 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 from packprep.corpus.vocabulary import Vocabulary
 from packprep.errors import ConfigError, PlanError
-from packprep.runtime.checks.leaks import samples_stay_apart
 from packprep.runtime.checks.model_check import ModelCheck, refuse
 from packprep.runtime.checks.model_limits import limits_of_model
 from packprep.runtime.distributed.job import Claims
-from packprep.runtime.hf.attention import use_packed_attention
-from packprep.runtime.hf.settings import argument_conflicts, trainer_conflicts
+from packprep.runtime.hf.context_parallel import model_inputs
+from packprep.runtime.hf.evaluation import PlanEvaluation, has_plans
+from packprep.runtime.hf.layers import runs_samples_alone
+from packprep.runtime.hf.losses import PlanLosses, weight_conflicts
+from packprep.runtime.hf.parallelism import take_over_cp
+from packprep.runtime.hf.readiness import make_ready
+from packprep.runtime.hf.settings import (
+    argument_conflicts,
+    cut_conflicts,
+    resume_conflicts,
+    trainer_conflicts,
+)
 from packprep.runtime.hf.unused import STOCK_BATCH_SIZE, data_conflicts, data_warnings
+from packprep.runtime.replay.batch import changed
+from packprep.runtime.replay.course import Course
 from packprep.runtime.replay.reader import PackedReader
+from packprep.runtime.replay.tensors import to_device
 from packprep.wording import counted
 
 _log = logging.getLogger("packprep")
@@ -46,7 +60,7 @@ def with_plan(trainer_class: type[Trainer]) -> type[Trainer]:
     return Planned
 
 
-class _Planned(Trainer):
+class _Planned(PlanLosses, PlanEvaluation):
     """One item of its loader is a whole step, so steps can differ in their micro-batches."""
 
     def __init__(
@@ -58,7 +72,8 @@ class _Planned(Trainer):
     ) -> None:
         from datasets import Dataset as Rows
 
-        given = dict(zip(_positional_names(type(self)), arguments, strict=False)) | keywords
+        names = _positional_names(type(self))
+        given = dict(zip(names, arguments, strict=False)) | keywords
         if given.get("train_dataset") is not None:
             raise ConfigError(_DATA_TWICE)
         # The stock size cannot be told from one that was typed, so it gets only a warning.
@@ -67,13 +82,19 @@ class _Planned(Trainer):
             refuse(argument_conflicts(given["args"], batch_sizes))
         # SFTTrainer insists on a dataset to prepare. It is never trained on.
         stand_in = Rows.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]})
-        if "train_dataset" in keywords or "train_dataset" not in given:
-            keywords["train_dataset"] = stand_in
-        else:
-            place = list(given).index("train_dataset")
-            arguments = (*arguments[:place], stand_in, *arguments[place + 1 :])
-        super().__init__(*arguments, **keywords)
-        self.reader = PackedReader(plan, **(reader_options or {}))
+        stand_ins = {"train_dataset": stand_in}
+        evaluates_plans = has_plans(given.get("eval_dataset"))
+        if evaluates_plans:
+            stand_ins["eval_dataset"] = stand_in
+        by_place = [
+            stand_ins.pop(n, value) for n, value in zip_longest(names[: len(arguments)], arguments)
+        ]
+        super().__init__(*by_place, **keywords | stand_ins)
+        self._reader_options = take_over_cp(self) | dict(reader_options or {})
+        self.reader = PackedReader(plan, **self._reader_options)
+        self._course = Course(self.reader)
+        if evaluates_plans:
+            self.eval_dataset = self._open_plans(given["eval_dataset"])
         self._model_check = ModelCheck(self.reader)
         self._given = {
             "data_collator": given.get("data_collator"),
@@ -86,13 +107,16 @@ class _Planned(Trainer):
         self.reader.setup.agree(lambda: self._check_settings(batch_sizes), insist=False)
         self.args.per_device_train_batch_size = self._train_batch_size = 1
         self.add_callback(PlanState(self.reader.state_dict()))
+        self.add_callback(_EpochEnds(self._course))
         self._checked = False
+        self._checkpoint: Path | None = None
 
     def _check_settings(self, batch_sizes: Collection[int] = (1,)) -> Claims:
         """Again before the first step: settings may change, and `model_init` makes a new model."""
         config = self.reader.config
         longest_piece = self.reader.setup.needs.longest_piece or config.longest_piece
-        given = {**self._given, "eval_dataset": self.eval_dataset}
+        own_evaluation = None if has_plans(self.eval_dataset) else self.eval_dataset
+        given = {**self._given, "eval_dataset": own_evaluation}
         if self.data_collator is not self._first_collator:
             given["data_collator"] = self.data_collator
         if self.train_dataset is not self._first_dataset:
@@ -102,6 +126,8 @@ class _Planned(Trainer):
             [
                 *argument_conflicts(self.args, batch_sizes),
                 *trainer_conflicts(self, config),
+                *weight_conflicts(self),
+                *cut_conflicts(self.reader.setup),
                 *data_conflicts(self.args, given, longest_piece),
                 *self._model_check.conflicts(limits, _vocabulary_of(self.processing_class)),
             ]
@@ -114,20 +140,29 @@ class _Planned(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         refuse(argument_conflicts(self.args, batch_sizes=(1,)))
+        self._course.first = 0
         folder = resume_from_checkpoint
         if folder is True and os.path.isdir(self.args.output_dir or ""):
             folder = get_last_checkpoint(self.args.output_dir)
         if folder and not isinstance(folder, bool):
+            refuse(resume_conflicts(self.accelerator))
             self._check_checkpoint(Path(folder) / "trainer_state.json")
+            self._checkpoint = Path(folder)
         self._checked = False
+        self._start_losses()
         self._warn_of_replays()
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _warn_of_replays(self) -> None:
         """The Trainer's default is three epochs, also of a plan that holds a whole run."""
-        steps = len(self.reader)
+        steps = self._course.end
         name = "max_steps" if self.args.max_steps > 0 else "num_train_epochs"
         epochs = self.args.max_steps / steps if name == "max_steps" else self.args.num_train_epochs
+        if epochs > 1 and (self._course.first or self.reader.setup.skips.count):
+            raise ConfigError(
+                f"{name}={getattr(self.args, name):g} would replay a plan that continues a run or "
+                f"skips steps. Set num_train_epochs=1, and max_steps to at most {steps}."
+            )
         if epochs > 1:
             _log.warning(
                 f"{name}={getattr(self.args, name):g} runs the plan's {counted(steps, 'step')} "
@@ -139,18 +174,39 @@ class _Planned(Trainer):
         """The Trainer skips as many steps as it has done, which is right only on the same plan."""
         try:
             # Its logged losses may be NaN, which a strict JSON parser would refuse.
-            state = json.loads(path.read_bytes())["stateful_callbacks"][PlanState.__name__]
-            self.reader.load_state_dict(state["args"]["reader"])
+            saved = json.loads(path.read_bytes())
+            state = saved["stateful_callbacks"][PlanState.__name__]
+            self._course.resume(state["args"]["reader"], saved["global_step"])
         except (OSError, ValueError, LookupError, TypeError):
             raise PlanError(
                 f"{path} is not from a run on a plan, so the step to go on from is unknown. To "
                 "start from its weights, load them as the model and do not resume."
             ) from None
 
+    def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, PlanState):
+                callback.reader = self._course.state(self.state.global_step)
+        super()._save_checkpoint(*arguments, **keywords)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """The Trainer saves some experts under other names than it loads, and only warns."""
+        folder = self._checkpoint
+        self._checkpoint = None  # a later load is of the best model, after training
+        if folder and load_result.missing_keys and load_result.unexpected_keys:
+            if Path(getattr(self.model, "name_or_path", "")).resolve() == folder.resolve():
+                return
+            raise PlanError(
+                f"{folder}: the Trainer did not restore {load_result.missing_keys[0]}, which it "
+                "saved under another name. Load the model from this folder with from_pretrained, "
+                "and resume from it too."
+            )
+        super()._issue_warnings_after_load(load_result)
+
     def get_train_dataloader(self) -> DataLoader:
         # The accelerator must not shard it again. Its own generator leaves the global one alone.
         return DataLoader(
-            _Steps(self.reader), collate_fn=itemgetter(0), generator=torch.Generator()
+            _Steps(self._course), collate_fn=itemgetter(0), generator=torch.Generator()
         )
 
     def training_step(
@@ -164,46 +220,68 @@ class _Planned(Trainer):
         targets = torch.tensor(max(step.loss_tokens, 1), device=self.args.device)
         self.current_gradient_accumulation_steps = len(step)  # auxiliary losses are means over them
         total = torch.zeros((), device=self.args.device)
+        move = partial(to_device, device=self.args.device)
         for number, batch in enumerate(step, 1):
             waits = number < len(step) and isinstance(model, DistributedDataParallel)
-            packed = {**batch.as_hf(), "num_items_in_batch": targets}
+            # DeepSpeed steps the optimizer after any backward pass in which this is set.
+            self.accelerator.gradient_state._set_sync_gradients(number == len(step))
+            self._running = changed(batch, move), step.loss_scale
+            packed = model_inputs(self._running[0]) | {"num_items_in_batch": targets}
             with model.no_sync() if waits else nullcontext():
                 total += super().training_step(model, packed, targets)
+            self._running = None
         return total
 
+    def _prepare_context_parallel_inputs(self, model: Any, inputs: Any) -> tuple[Any, Any]:
+        """The reader has cut the pack already."""
+        return nullcontext, inputs
+
     def _check_model(self, model: Any) -> None:
-        inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
-        uses_sdpa = inner is not None and inner.config._attn_implementation == "sdpa"
-        if uses_sdpa and inner._supports_attention_backend:
-            use_packed_attention(inner)
         with self.compute_loss_context_manager():
-            apart = samples_stay_apart(model, device=self.args.device)
-        config = self.reader.config
-        if not (apart or config.scheduler == "unpacked" or config.max_samples_per_pack == 1):
+            make_ready(model, self.reader, self.args.device)
+        plugin = self.accelerator.state.deepspeed_plugin
+        gathers_each_call = plugin is not None and plugin.zero_stage == 3
+        if gathers_each_call and self.reader.setup.is_packed and runs_samples_alone(model):
             raise ConfigError(
-                "In this model the samples of a pack see each other, so training would be silently "
-                "wrong. Use another attention implementation, or plan with --scheduler unpacked."
+                "Without their fused kernels, this model's recurrent layers run once for each "
+                "sample, and under ZeRO-3 ranks would then wait for each other for ever. Install "
+                "the kernels, or use FSDP or ZeRO-2."
             )
         self._checked = True
 
 
 class _Steps(Dataset):
-    def __init__(self, reader: PackedReader) -> None:
-        self._reader = reader
+    """It begins with the steps of any earlier plans, which a resumed Trainer passes over."""
+
+    def __init__(self, course: Course) -> None:
+        self._course = course
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return self._course.end
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """The Trainer counts tokens and FLOPs by `input_ids`."""
-        step = self._reader[index]
+        step = self._course.reader[self._course.index(index)]
         real = torch.cat([~batch.padding_mask for batch in step])[None]
         tokens = torch.cat([batch.tokens for batch in step])[None]
         return {_STEP: step, "input_ids": tokens, "attention_mask": real}
 
 
+class _EpochEnds(TrainerCallback):
+    """To the Trainer, the whole plan is one epoch."""
+
+    def __init__(self, course: Course) -> None:
+        self._course = course
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._course.ends_epoch(state.global_step):
+            control.should_log |= args.logging_strategy == "epoch"
+            control.should_evaluate |= args.eval_strategy == "epoch"
+            control.should_save |= args.save_strategy == "epoch"
+
+
 class PlanState(TrainerCallback, ExportableState):
-    """Puts the plan's identity into every checkpoint's trainer_state.json, under this name."""
+    """Puts the reader's state into every checkpoint's trainer_state.json, under this name."""
 
     def __init__(self, reader: Mapping[str, Any]) -> None:
         self.reader = dict(reader)

@@ -19,12 +19,14 @@ from packprep.runtime.megatron.incoming import PADDED, REAL, SAMPLE, SLOTS, Fiel
 from packprep.runtime.megatron.results import OnlineStep, send_back
 from packprep.runtime.megatron.saved import next_planned_step
 from packprep.runtime.megatron.settings import as_iterator, default_device, groups_of, online_run
+from packprep.runtime.replay.batch import Filler
 from packprep.runtime.replay.options import end_stages
 from packprep.runtime.replay.reader import PackedReader
 from packprep.runtime.replay.routes import NOBODY, all_to_all_route
 from packprep.runtime.replay.share import Columns, pack_columns
-from packprep.runtime.replay.slots import lay_out, packs_on, with_dummies
-from packprep.runtime.replay.tensors import Device, stage
+from packprep.runtime.replay.slots import DUMMY_ID, lay_out, packs_on, with_dummies
+from packprep.runtime.replay.tensors import Device, stage, use_given_device
+from packprep.schedule import Schedule
 from packprep.settings.config import PlanConfig
 from packprep.settings.run import Run
 
@@ -42,10 +44,11 @@ def wrap_data_iterator(
     """Megatron-Core's function of this name, with any of our schedulers. See `docs/online.md`.
 
     Every rank calls it once a step. It returns the iterator of packed micro-batches, their number,
-    and the sums of the step's padded lengths and of their squares. With a `PackedReader` for the
+    and the sums of the step's real lengths and of their squares. With a `PackedReader` for the
     iterator, on every rank, it gives the plan's next step, or the one that `step` names.
     """
     job = Job.of(groups_of(pg_collection))
+    use_given_device(device)
     if isinstance(data_iterator, PackedReader):
         if settings:
             raise ConfigError(f"{min(settings)}= has no effect on a saved plan. Leave it out.")
@@ -112,8 +115,8 @@ def _schedule(drawn: tuple[Run, Incoming] | Exception, job: Job) -> Message:
         return Message(values, arrays)
     _check_fit(pieces, owners, run)
     schedule = schedule_step(pieces[:, PADDED], run)
-    padded = schedule.padded_lengths.astype(np.int64)
-    values |= {"sum": float(padded.sum()), "squares": float((padded * padded).sum())}
+    real = pieces[:, REAL]
+    values |= {"sum": float(real.sum()), "squares": float((real * real).sum())}
     values |= {"waves": int(schedule.micro_batch[-1]) + 1, "fields": fields}
     schedule = replace(schedule, lengths=pieces[schedule.sample_ids, SLOTS])
     schedule = with_dummies(schedule, run, fixed_shapes=False)
@@ -184,20 +187,30 @@ def _iterators(message: Message, whole: list[bool], job: Job, device: torch.devi
     step = OnlineStep.from_message(message)
     iterators = []
     for has_tokens in whole:
-        batches = []
-        if step.schedule:
-            batches = stage(_columns(step, message, has_tokens, job), device).by_batch()
-        for batch in batches:  # Megatron wants these as scalars
-            batch |= {key: batch[key][0] for key in ("max_seqlen", "local_cp_size") if key in batch}
+        batches = _batches(step, message, has_tokens, job, device) if step.schedule else []
         iterator = as_iterator(batches)
         iterator.send_back = partial(send_back, step, job.dp_cp)
         iterators.append(iterator)
     return iterators
 
 
-def _columns(step: OnlineStep, message: Message, has_tokens: bool, job: Job) -> Columns:
+def _batches(
+    step: OnlineStep, message: Message, has_tokens: bool, job: Job, device: torch.device
+) -> list[dict[str, torch.Tensor]]:
     assert step.schedule
     packs = packs_on(rank_in(job.dp_cp), step.schedule)
+    batches = stage(_columns(step, packs, message, has_tokens, job), device).by_batch()
+    for batch in batches:
+        for name in batch.keys() & {"max_seqlen", "local_cp_size"}:
+            batch[name] = batch[name][0]  # Megatron wants scalars
+    are_fillers = packs.sample_ids[packs.bounds[:-1]] == DUMMY_ID
+    kinds = [Filler if is_filler else dict for is_filler in are_fillers]
+    return [kind(batch) for kind, batch in zip(kinds, batches, strict=True)]
+
+
+def _columns(
+    step: OnlineStep, packs: Schedule, message: Message, has_tokens: bool, job: Job
+) -> Columns:
     real = np.append(step.pieces[:, REAL], 0)[packs.sample_ids]
     columns, longest = pack_columns(replace(packs, lengths=real))
     del columns["sample_ids"], columns["sample_offsets"]

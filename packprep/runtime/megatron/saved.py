@@ -1,73 +1,128 @@
 """Feed a saved plan where Megatron-Core calls `wrap_data_iterator`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 from packprep.errors import PlanError
 from packprep.runtime.checks.model_check import ModelCheck, refuse
-from packprep.runtime.checks.model_limits import limits_of_config
+from packprep.runtime.checks.model_limits import Limits, limits_of_config
 from packprep.runtime.distributed import wire
 from packprep.runtime.distributed.job import Claims, Job, rank_in, size_of
 from packprep.runtime.megatron import settings
 from packprep.runtime.megatron.settings import setting
-from packprep.runtime.replay.batch import Step
+from packprep.runtime.replay.batch import Step, unweighted
+from packprep.runtime.replay.course import Course
 from packprep.runtime.replay.reader import PackedReader
+from packprep.runtime.replay.tensors import Device, to_device
 from packprep.settings.grid import Grid
 
-_loops: dict[PackedReader, Iterator[Step]] = {}  # a loop prefetches, so it outlives the call
-_model_checks: WeakKeyDictionary[PackedReader, ModelCheck] = WeakKeyDictionary()
+_replays: dict[PackedReader, "Replay"] = {}  # a loop prefetches, so it outlives the call
 
 
 def next_planned_step(
-    reader: PackedReader, config: Any, job: Job, index: int | None, device: Any
+    reader: PackedReader, config: Any, job: Job, index: int | None, device: Device
 ) -> tuple[Any, int, float, float]:
-    if reader not in _loops:
-        _model_checks.setdefault(reader, ModelCheck(reader))
-        job.agree(lambda: _check(reader, config, job))
-    position = reader.state_dict()
-    if (position["step"] if index is None else index) >= len(reader):
-        _loops.pop(reader, None)
-        raise PlanError(
-            f"The plan has only {len(reader):,} steps. Set --train-iters to that, or plan a "
-            "longer run."
-        )
-    if index is not None:
-        reader.load_state_dict(position | {"step": index})
-    if reader not in _loops:
-        _loops[reader] = iter(reader)
+    if reader not in _replays:
+        _replays[reader] = Replay(reader, limits_of_config(config), reader.first_step)
     try:
-        step = next(_loops[reader])
+        return _replays[reader].next_step(config, job, index, device)
     except BaseException:
-        del _loops[reader]
+        del _replays[reader]
         raise
-    _model_checks[reader].check_step(step, job)
-    total, squares = wire.all_gather(job.dp_cp, np.array(step.padded_sums)).sum(axis=0).tolist()
-
-    device = settings.default_device(device)
-    iterators: list[Any] = [None] * reader.config.vpp
-    if rank_in(job.tp) == 0:
-        for stage, batches in enumerate(step.virtual_stages()):
-            moved = [_to(batch.as_megatron(), device) for batch in batches]
-            iterators[stage] = settings.as_iterator(moved)
-    result = iterators if len(iterators) > 1 else iterators[0]
-    return result, len(step), float(total), float(squares)
 
 
-def _to(batch: dict[str, Any], device: Any) -> dict[str, Any]:
-    return {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+class Replay:
+    """A loop over a reader that is asked for one step at a time."""
+
+    step: Step  # the last one
+
+    def __init__(
+        self, reader: PackedReader, limits: Limits, first: int = 0, evaluates: bool = False
+    ) -> None:
+        self.reader = reader
+        self.course = Course(reader, first)
+        self._evaluates = evaluates
+        self.micro_batches = 0  # of the last step
+        self.samples = 0  # that begin in the last step, on any rank
+        self._limits = limits
+        self._model_check = ModelCheck(reader)
+        self._steps: Iterator[Step] | None = None
+
+    def next_step(
+        self, config: Any, job: Job, count: int | None, device: Device
+    ) -> tuple[Any, int, float, float]:
+        """The results of `wrap_data_iterator`, for the step after so many, or else the next."""
+        reader = self.reader
+        if self._steps is None:
+            job.agree(lambda: self._check(config, job))
+        position = reader.state_dict()
+        if count is not None and count < self.course.first:
+            raise PlanError(
+                f"The plan follows {self.course.first:,} steps of earlier plans, and the run is at "
+                f"step {count:,}. Load that checkpoint, or leave step= out."
+            )
+        index = reader.setup.skips.kept_from(position["step"])
+        index = index if count is None else self.course.index(count)
+        if index >= len(reader):
+            raise PlanError(too_short(self.course))
+        if count is not None:
+            reader.load_state_dict(position | {"step": index})
+        self._steps = self._steps or iter(reader)
+        step = self.step = next(self._steps)
+        self._model_check.check_step(step, job)
+        counts = wire.all_gather(job.dp_cp, _counts(step, reader.setup.rank)).sum(axis=0)
+        self.samples, tokens, squares = counts.tolist()
+        self.micro_batches = len(step)
+
+        iterators: list[Any] = [None] * reader.config.vpp
+        if rank_in(job.tp) == 0:
+            target = settings.default_device(device)
+            for stage, batches in enumerate(step.virtual_stages()):
+                moved = [
+                    _to(replace(batch, weights=None).as_megatron(), target) for batch in batches
+                ]
+                iterators[stage] = settings.as_iterator(moved)
+        result = iterators if len(iterators) > 1 else iterators[0]
+        return result, len(step), float(tokens), float(squares)
+
+    def _check(self, config: Any, job: Job) -> Claims:
+        found = [*settings.gradient_conflicts(config, job)]
+        found += self._model_check.conflicts(self._limits)
+        if self.reader.setup.is_weighted and not self._evaluates:
+            found.append(unweighted("Megatron's"))
+        found += _reader_conflicts(self.reader, job)
+        found += _grid_conflicts(self.reader.setup.run.grid, config, job)
+        refuse(found)
+        return {**self.reader.setup.claims, **self._model_check.claims()}
 
 
-def _check(reader: PackedReader, config: Any, job: Job) -> Claims:
-    model_check = _model_checks[reader]
-    found = [*settings.gradient_conflicts(config, job)]
-    found += model_check.conflicts(limits_of_config(config))
-    found += _reader_conflicts(reader, job)
-    found += _grid_conflicts(reader.setup.run.grid, config, job)
-    refuse(found)
-    return {**reader.setup.claims, **model_check.claims()}
+def too_short(course: Course) -> str:
+    earlier = f", which end at iteration {course.end:,}" if course.first else ""
+    return (
+        f"The plan has only {course.steps:,} steps{earlier}. Set --train-iters to that, or plan a "
+        "longer run."
+    )
+
+
+def _counts(step: Step, rank: int) -> np.ndarray:
+    """Samples, real tokens and the squares of real lengths, in the packs that this rank leads."""
+    counts = np.zeros(3, np.int64)
+    for batch in step:
+        if rank % batch.cp_size == 0:
+            is_real = batch.sample_ids >= 0
+            lengths = batch.cu_seqlens.diff()[is_real].long()
+            begins = batch.sample_offsets[is_real] == 0
+            counts += [int(begins.sum()), int(lengths.sum()), int(lengths.square().sum())]
+    return counts
+
+
+def _to(batch: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    batch.update({name: to_device(tensor, device) for name, tensor in batch.items()})
+    return batch
 
 
 def _reader_conflicts(reader: PackedReader, job: Job) -> Iterator[str]:

@@ -15,6 +15,7 @@ from packprep.errors import ConfigError
 from packprep.runtime.checks.model_check import refuse
 from packprep.runtime.distributed.groups import ParallelGroups
 from packprep.runtime.distributed.job import Job, size_of
+from packprep.runtime.megatron.padding import Padding
 from packprep.runtime.replay.tensors import Device, find_device
 from packprep.settings.config import PlanConfig
 from packprep.settings.grid import MAX_SEQ_LEN
@@ -22,7 +23,7 @@ from packprep.settings.run import Run
 from packprep.wording import counted
 
 _DYNAMIC = "default_dynamic_cp"
-_KEYWORDS = "sync", "model", "crossover", "launch_cost", "cp_exchange", "pad_multiple"
+_KEYWORDS = "scheduler", "sync", "model", "crossover", "launch_cost", "cp_exchange", "pad_multiple"
 
 
 @dataclass
@@ -59,20 +60,18 @@ def setting(holder: Any, *names: str) -> Any:
 
 def pack_limits(config: Any, job: Job) -> tuple[int | None, int | None]:
     """A rank's tokens and a pack's pieces, less what Megatron's next call adds as padding."""
-    tokens = setting(config, "max_seqlen_per_dp_cp_rank")
-    pieces = setting(config, "cuda_graph_thd_max_packed_sequences", "thd_max_packed_sequences")
-    module: Any = sys.modules.get("megatron.core.datasets.data_schedule_utils")
-    if tokens and hasattr(module, "get_packed_sequence_alignment"):
-        alignment, pads = module.get_packed_sequence_alignment(config, size_of(job.tp))
-        if pads:
-            return tokens - tokens % alignment, pieces and pieces - 1
+    padding = Padding.of(config, size_of(job.tp))
+    tokens = padding.limit
+    pieces = padding.sequences or setting(config, "thd_max_packed_sequences")
+    if tokens and padding.multiple:
+        return tokens - tokens % padding.multiple, pieces and pieces - 1
     return tokens, pieces
 
 
 def online_run(config: Any, pg_collection: Any, job: Job, keywords: Mapping[str, Any]) -> Run:
     """Check a user's settings as a `PlanConfig`, which is also what their scheduler is given.
 
-    `keywords` are the fields that Megatron has no name for.
+    `keywords` are the fields that Megatron has no name for, or no such value.
     """
     per_rank, most_pieces = pack_limits(config, job)
     refuse([*gradient_conflicts(config, job), *_missing_groups(config, job)])
@@ -89,6 +88,7 @@ def online_run(config: Any, pg_collection: Any, job: Job, keywords: Mapping[str,
         raise ConfigError(f"{unknown[0]}= is not a setting. Use any of {', '.join(_KEYWORDS)}.")
     if isinstance(keywords.get("model"), str | os.PathLike):
         keywords = {**keywords, "model": _model_named(os.fspath(keywords["model"]))}
+    keywords = {"scheduler": "balanced" if name == _DYNAMIC else name, **keywords}
     checked = PlanConfig(
         seq_len=per_rank * cp,
         dp=ranks // cp,
@@ -100,7 +100,6 @@ def online_run(config: Any, pg_collection: Any, job: Job, keywords: Mapping[str,
         if vpp > 1
         else None,
         sequence_parallel=bool(job.tp and setting(config, "sequence_parallel")),
-        scheduler="balanced" if name == _DYNAMIC else name,
         dynamic_cp=dynamic,
         min_cp=(setting(config, "min_dynamic_context_parallel_size") or 1) if dynamic else 1,
         max_sample_len=MAX_SEQ_LEN if dynamic and per_rank * ranks > 2 * MAX_SEQ_LEN else None,

@@ -10,7 +10,20 @@ from torch.distributed import ProcessGroup
 from packprep.corpus.samples import IGNORE
 from packprep.errors import ConfigError
 
-TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids", "extras"
+TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids", "extras", "weights"
+_WEIGHTED = "The plan's loss has weights, from --loss-mean sample or from its rows"
+
+
+def unweighted(whose: str) -> str:
+    """An adapter's refusal of a plan with weights."""
+    return (
+        f"{_WEIGHTED}, which {whose} loss would ignore. Use with_plan or batch.loss_weights, or "
+        "plan with --loss-mean token and with --ignore-key for a row's weight."
+    )
+
+
+class Filler(dict[str, torch.Tensor]):
+    """A Megatron micro-batch with no sample. Its sums cannot say so: kernels need a sequence."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,40 +52,68 @@ class Batch:
 
     cp_layout: str = "whole"
     dynamic_cp: bool = False
+    is_packed: bool = True  # False if the plan gives no pack a second sample
+    is_filler: bool = False  # whether the pack has no sample
     # The kept columns, by name. Each slot has its label's value, or 0 where it has no target.
     extras: dict[str, torch.Tensor] = field(default_factory=dict)
+    weights: torch.Tensor | None = None  # `loss_weights`, if the plan has any
+    source_ends: tuple[int, ...] = ()  # for each source, the id after its last sample
 
-    def as_hf(self) -> dict[str, Any]:
-        """Keyword arguments for a Hugging Face causal model, whose `.loss` is then the sum."""
+    @property
+    def loss_weights(self) -> torch.Tensor:
+        """By slot. A loss is `(token_losses * batch.loss_weights).sum() * step.loss_scale`."""
+        return self.loss_mask if self.weights is None else self.weights
+
+    @property
+    def source_ids(self) -> torch.Tensor:
+        """For each piece, an index into the reader's `sources`. A dummy piece has -1."""
+        ends = self.sample_ids.new_tensor((0, *self.source_ends[:-1]))
+        return torch.bucketize(self.sample_ids, ends, right=True) - 1
+
+    def as_hf(self, labels: bool = True) -> dict[str, Any]:
+        """Keyword arguments for a Hugging Face causal model, whose `.loss` is then the sum.
+
+        Without `labels`, the model gives only logits.
+        """
         self._require_whole("as_hf()", "Stock attention would see only this rank's chunks")
         if self.tokens is None:
             raise ConfigError(
                 "This stage has only lengths. Open the reader with whole_batches=True."
             )
-        # The model shifts `labels` itself, and so could not give a split piece its last target.
-        unshifted = self.labels.roll(1).masked_fill(self.position_ids == 0, IGNORE)
-        return {
+        if labels and self.weights is not None:
+            raise ConfigError(
+                f"{_WEIGHTED}, and a model's own loss knows none. Get logits with "
+                "as_hf(labels=False), and multiply their losses by batch.loss_weights."
+            )
+        inputs = {
             "input_ids": self.tokens[None],
             "position_ids": self.position_ids[None],
-            "labels": unshifted[None],
-            "shift_labels": self.labels[None],
-            "num_items_in_batch": 1,
             "use_cache": False,  # with a cache, the model does not look for packed samples
             "cu_seq_lens_q": self.cu_seqlens_padded,
             "cu_seq_lens_k": self.cu_seqlens_padded,
             "max_length_q": self.max_seqlen,
             "max_length_k": self.max_seqlen,
         }
+        if labels:
+            # The model shifts `labels` itself, and so could not give a split piece its last target.
+            unshifted = self.labels.roll(1).masked_fill(self.position_ids == 0, IGNORE)
+            inputs |= {"labels": unshifted[None], "shift_labels": self.labels[None]}
+            inputs["num_items_in_batch"] = 1
+        if self.is_packed:  # recurrent layers need it, and without their kernels they refuse it
+            inputs["seq_idx"] = self.piece_ids.int()[None]
+        return inputs
 
     def as_megatron(self) -> dict[str, torch.Tensor]:
         """Megatron-Core's micro-batch, as `wrap_data_iterator` yields it."""
         self._require_whole("as_megatron()", "Megatron cuts a pack for CP itself")
+        if self.weights is not None:
+            raise ConfigError(unweighted("Megatron's"))
         names = "tokens", "labels", "position_ids", "loss_mask", "cu_seqlens", "cu_seqlens_padded"
         batch = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         batch["max_seqlen"] = self.cu_seqlens.new_full((), self.max_seqlen)
         if self.dynamic_cp:
             batch["local_cp_size"] = self.cu_seqlens.new_full((), self.cp_size)
-        return batch
+        return Filler(batch) if self.is_filler else batch
 
     def _require_whole(self, method: str, reason: str) -> None:
         if self.cp_layout != "whole" and (self.cp_size > 1 or self.dynamic_cp):
@@ -90,6 +131,11 @@ def changed(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor], **fiel
     if "extras" not in fields and batch.extras:
         fields["extras"] = {name: change(value) for name, value in batch.extras.items()}
     return replace(batch, **fields)
+
+
+def changed_slots(batch: Batch, slots: torch.Tensor) -> Batch:
+    """With only these slots' targets and pieces."""
+    return replace(batch, loss_mask=batch.loss_mask[slots], piece_ids=batch.piece_ids[slots])
 
 
 class Step:
@@ -112,7 +158,6 @@ class Step:
         self.epoch = epoch
         self.loss_tokens = loss_tokens
         self.loss_scale = ranks / max(loss_tokens, 1)
-        self.padded_sums = 0, 0  # of lengths and their squares, in the packs that this rank leads
         self._batches = batches
         self._whole_stages = tuple(whole_stages)
         self._on_first_use: Callable[[Step], None] | None = None

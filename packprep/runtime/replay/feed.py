@@ -16,7 +16,7 @@ from packprep.corpus.samples import KEPT
 from packprep.errors import PackprepError
 from packprep.runtime.distributed.job import Claims
 from packprep.runtime.distributed.messages import Message
-from packprep.runtime.distributed.wire import message_of
+from packprep.runtime.distributed.wire import message_of, share_failure
 from packprep.runtime.replay.batch import TOKEN_FIELDS, Batch, Step
 from packprep.runtime.replay.elastic import check_fit
 from packprep.runtime.replay.loaders import Outgoing, Rerouter, load, steps_by_load
@@ -34,10 +34,8 @@ class Ready:
     """A step that only waits to be copied to its device."""
 
     staged: Staged
-    max_seqlens: list[int]
-    cp_sizes: list[int]
+    packs: list[dict[str, Any]]  # each batch's fields that are no tensors
     loss_tokens: int
-    padded_sums: tuple[int, int]
 
 
 # A step that is complete, or yet to be rerouted, broadcast or received.
@@ -111,12 +109,10 @@ class Feed:
     def finish(self, index: int, prepared: Prepared) -> Step:
         setup = self.setup
         ready = prepared if isinstance(prepared, Ready) else self._exchange(index, prepared)
-        batches = list(map(self._batch, ready.staged.by_batch(), ready.max_seqlens, ready.cp_sizes))
+        batches = list(map(self._batch, ready.staged.by_batch(), ready.packs))
         epoch = bisect_right(setup.epoch_ends, index)
         ranks = setup.run.grid.ranks
-        step = Step(index, batches, ready.loss_tokens, ranks, epoch, setup.whole_stages)
-        step.padded_sums = ready.padded_sums
-        return step
+        return Step(index, batches, ready.loss_tokens, ranks, epoch, setup.whole_stages)
 
     def _exchange(self, index: int, prepared: Outgoing | Message | None) -> Ready:
         """The step's collectives: first the reroute, and then the broadcast."""
@@ -127,6 +123,8 @@ class Feed:
             if not self.setup.options.broadcast:
                 return self._ready(rerouter.finish(outgoing))[0]
             prepared = message_of(lambda: rerouter.finish(outgoing).to_message(index))
+        elif prepared:  # or the ranks that could read would wait for this one's gradients
+            prepared = share_failure(self.setup.job.dp_cp, prepared)
         trim = None if any(self.setup.whole_stages) else without_values
         return self._ready(Share.from_message(self.setup.job.relay(prepared, trim), index))[0]
 
@@ -141,20 +139,22 @@ class Feed:
             setup.options.pad_id,
             setup.config.keep_columns,
         )
-        cp_sizes = share.schedule.cp_size.tolist()
-        bounds = step_bounds(share.schedule).tolist()
-        sums = share.padded_sums(setup.rank)
+        schedule = share.schedule
+        are_fillers = (schedule.lengths[schedule.bounds[:-1]] == 0).tolist()
+        facts = zip(max_seqlens, schedule.cp_size.tolist(), are_fillers, strict=True)
+        packs = [
+            {"max_seqlen": max_seqlen, "cp_size": cp_size, "is_filler": is_filler}
+            for max_seqlen, cp_size, is_filler in facts
+        ]
+        bounds = step_bounds(schedule).tolist()
         ready = []
         for step, step_columns in enumerate(by_step(columns, bounds)):
-            packs = slice(bounds[step], bounds[step + 1])
             staged = stage(step_columns, setup.device)
-            loss_tokens = share.loss_tokens[step]
-            ready.append(
-                Ready(staged, max_seqlens[packs], cp_sizes[packs], loss_tokens, sums[step])
-            )
+            step_packs = packs[bounds[step] : bounds[step + 1]]
+            ready.append(Ready(staged, step_packs, share.loss_tokens[step]))
         return ready
 
-    def _batch(self, tensors: dict[str, Any], max_seqlen: int, cp_size: int) -> Batch:
+    def _batch(self, tensors: dict[str, Any], pack: dict[str, Any]) -> Batch:
         if "tokens" in tensors:
             kept = self.setup.config.keep_columns
             tensors["extras"] = {name: tensors.pop(KEPT + name) for name in kept}
@@ -162,11 +162,12 @@ class Feed:
             tensors |= dict.fromkeys(TOKEN_FIELDS)
         return Batch(
             **tensors,
-            max_seqlen=max_seqlen,
-            cp_size=cp_size,
-            cp_group=self.setup.cp_groups.of_size(cp_size),
+            **pack,
+            cp_group=self.setup.cp_groups.of_size(pack["cp_size"]),
             cp_layout=self.setup.options.cp_layout,
             dynamic_cp=self.setup.run.grid.dynamic_cp,
+            is_packed=self.setup.is_packed,
+            source_ends=self.setup.source_ends,
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,12 +22,16 @@ from packprep.runtime.distributed.ranks import GivenRanks
 from packprep.runtime.distributed.wire import message_of
 from packprep.runtime.replay.elastic import resized
 from packprep.runtime.replay.options import Options
-from packprep.runtime.replay.tensors import Device, find_device
+from packprep.runtime.replay.skips import Skips
+from packprep.runtime.replay.state import Parent
+from packprep.runtime.replay.tensors import Device, find_device, use_given_device
 from packprep.settings.config import PlanConfig
 from packprep.settings.run import Run
 from packprep.storage.files import is_remote, locate
 from packprep.storage.names import MANIFEST
+from packprep.wording import printable
 
+_SKIPS = "the steps to skip"
 _broadcast_openings = count()  # of this process
 
 
@@ -41,6 +45,7 @@ class Setup:
     config: PlanConfig  # that made the plan
     run: Run  # as it runs now: on other ranks than planned, if it `is_resized`
     rank: int  # in the DP and CP group
+    skips: Skips
 
     def __init__(
         self,
@@ -54,12 +59,23 @@ class Setup:
         self.job = given.job()
         self.reads = self.job.reads or not options.broadcast
         self.opening = Meeting("open")
+        use_given_device(device)
         facts = self._learn_facts(lambda: {**options.check(given), **self._open(folder, corpus)})
         self.plan_id: str = facts["the plan"]
         self.config = PlanConfig.from_json(facts["_settings"])
+        self.is_packed = not (
+            self.config.scheduler == "unpacked" or self.config.max_samples_per_pack == 1
+        )
         self.needs = Needs(**facts["_needs"])
         self.epoch_ends = list(accumulate(facts["_epoch_steps"]))
         self.steps: int = self.epoch_ends[-1]
+        self.samples: int = facts["_samples"]
+        self.is_weighted: bool = facts["_is_weighted"]
+        self.source_names: list[str] = facts["_source_names"]
+        self.source_ends = tuple(accumulate(facts["_source_sizes"]))
+        self.source_samples: list[int] = facts["_source_samples"]  # in the plan
+        self.first_step: int = facts["_first_step"]
+        self.parent = Parent(*facts["_parent"]) if facts["_parent"] else None
 
         self._stage_claims = {"whole_batches=": repr(options.whole_batches)}
         facts |= self.job.agree(
@@ -114,7 +130,15 @@ class Setup:
             if not self.reads:
                 return claims
             peak_pieces = self.plan.peak_pieces()
+        parent = manifest.chain[-1] if manifest.chain else None
         return claims | {
+            "_samples": manifest.counts.samples,
+            "_is_weighted": manifest.is_weighted,
+            "_source_names": [printable(source.name) for source in manifest.sources],
+            "_source_sizes": [source.samples for source in manifest.sources],
+            "_source_samples": [source.planned_samples for source in manifest.sources],
+            "_first_step": manifest.first_step,
+            "_parent": parent and [parent.plan_id, parent.steps],
             "_peak_pieces": peak_pieces,
             "_settings": manifest.settings.to_json(),
             "_needs": asdict(manifest.needs),
@@ -126,6 +150,10 @@ class Setup:
         if self.options.samples is not None:
             if corpus is not None:
                 raise ConfigError("samples= and corpus= both say where the tokens are. Pass one.")
+            if self.plan.manifest.has_row_weights:
+                raise ConfigError(
+                    "The plan's rows have weights, which samples= does not give. Leave it out."
+                )
         elif self.plan.manifest.settings.lengths:
             raise PlanError(
                 f"{folder}: this plan was made with --lengths and has no tokens to replay. "
@@ -151,7 +179,17 @@ class Setup:
         self.whole_stages = self.options.whole_stages(self.job, planned)
         self.device = find_device(device)
         has_cp_group = bool(given.groups and given.groups.cp)
-        return {"the layout": f"DP {dp}, CP {cp}", "whether groups= has cp": has_cp_group}
+        self.skips = Skips.of(self.options.skip_steps, self.steps)
+        self.options = replace(self.options, skip_steps=())  # an iterator could not be pickled
+        return {
+            "the layout": f"DP {dp}, CP {cp}",
+            "whether groups= has cp": has_cp_group,
+            _SKIPS: str(self.skips),
+        }
+
+    def skip(self, skips: Skips) -> None:
+        self.skips = skips
+        self.claims = self.claims | {_SKIPS: str(skips)}
 
     def __getstate__(self) -> dict[str, Any]:
         """For another process, which has neither these groups nor this device."""

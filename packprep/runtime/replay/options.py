@@ -10,6 +10,7 @@ from packprep.errors import ConfigError
 from packprep.runtime.distributed.job import Claims, Job, rank_in, size_of
 from packprep.runtime.distributed.ranks import GivenRanks
 from packprep.runtime.replay.share import FixedShape
+from packprep.runtime.replay.skips import SkipSteps
 from packprep.runtime.replay.slots import CpLayout, check_cp_layout, longest_dummy
 from packprep.runtime.replay.tokens import Dataset
 from packprep.settings.grid import Grid
@@ -32,6 +33,7 @@ class Options:
     fixed_shapes: bool
     elastic: bool
     prefetch: int
+    skip_steps: SkipSteps = ()
 
     @property
     def is_direct(self) -> bool:

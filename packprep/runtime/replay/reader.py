@@ -14,7 +14,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from packprep.corpus.discovery.search import Paths
@@ -25,9 +24,10 @@ from packprep.runtime.replay.batch import Step, changed
 from packprep.runtime.replay.feed import Feed
 from packprep.runtime.replay.opening import Setup
 from packprep.runtime.replay.options import Options, Owner, Transport
+from packprep.runtime.replay.skips import SkipSteps
 from packprep.runtime.replay.slots import CpLayout
-from packprep.runtime.replay.state import STATE_VERSION, State, saved_step
-from packprep.runtime.replay.tensors import Device
+from packprep.runtime.replay.state import State, resumed
+from packprep.runtime.replay.tensors import Device, to_device
 from packprep.runtime.replay.tokens import Dataset
 from packprep.settings.config import PlanConfig
 
@@ -65,6 +65,7 @@ class PackedReader(IterableDataset[Step]):
         elastic: bool = False,
         device: Device = None,
         prefetch: int = 2,
+        skip_steps: SkipSteps = (),
     ) -> None:
         options = Options(
             cp_layout=cp_layout,
@@ -78,6 +79,7 @@ class PackedReader(IterableDataset[Step]):
             fixed_shapes=fixed_shapes,
             elastic=elastic,
             prefetch=prefetch,
+            skip_steps=skip_steps,
         )
         ranks = GivenRanks(groups, dp_rank, cp_rank, dp_size, cp_size)
         self._feed = Feed(Setup(plan, corpus, options, ranks, device))
@@ -93,6 +95,16 @@ class PackedReader(IterableDataset[Step]):
     def config(self) -> PlanConfig:
         """The settings that made the plan."""
         return self.setup.config
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the corpus's paths, in the order of a batch's `source_ids`."""
+        return list(self.setup.source_names)
+
+    @property
+    def first_step(self) -> int:
+        """The steps of the earlier plans that this one follows."""
+        return self.setup.first_step
 
     @property
     def setup(self) -> Setup:
@@ -118,20 +130,25 @@ class PackedReader(IterableDataset[Step]):
         if self._exhausted:
             self._next = 0
             self._exhausted = self._in_turn = False
-        elif self._next == len(self) and not (worker and (worker.id or self._in_turn)):
+        elif self._ahead(0) == len(self) and not (worker and (worker.id or self._in_turn)):
             _log.warning(f"{self._folder}: the reader is at the end, so this loop has no steps.")
         if not worker:
-            self._feed.start(self._next)
+            self._feed.start(self._ahead(0))
             return self._steps()
         if not self._in_turn:
-            self._next = min(self._next + worker.id, len(self))
+            self._next = self._ahead(worker.id)
             self._in_turn = True
         return self._in_worker(worker.num_workers)
 
+    def _ahead(self, steps: int) -> int:
+        """The step that is run so many after the next one, or else the plan's end."""
+        return min(self.setup.skips.kept_from(self._next, steps), len(self))
+
     def _steps(self) -> Iterator[Step]:
-        while self._next < len(self):
-            with closing(self._feed.ahead(self._next)) as prepared:
-                for index in range(self._next, len(self)):
+        while self._ahead(0) < len(self):
+            unbroken = next(self.setup.skips.runs_from(self._next, len(self)))
+            with closing(self._feed.ahead(unbroken.start)) as prepared:
+                for index in unbroken:
                     step = self._feed.finish(index, next(prepared))
                     self._next = index + 1
                     yield step
@@ -149,10 +166,11 @@ class PackedReader(IterableDataset[Step]):
             )
         self._unfinished = True
         feed.start(self._next)
-        for index in range(self._next, len(self), stride):
+        while self._ahead(0) < len(self):
+            index = self._ahead(0)
             step = feed.finish(index, feed.prepare(index))
             step._on_first_use = partial(_adopt, self._name)
-            self._next = min(index + stride, len(self))
+            self._next = self._ahead(stride)
             yield step
         self._exhausted = True
         self._unfinished = False
@@ -163,12 +181,15 @@ class PackedReader(IterableDataset[Step]):
 
     def _state(self) -> State:
         grid = self.setup.run.grid
-        return State(STATE_VERSION, self.setup.plan_id, grid.dp, grid.cp, self._next)
+        return State.of(self.setup.plan_id, grid.dp, grid.cp, self._next, self.setup.skips)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        step = saved_step(state, self._state(), len(self), self.setup.options.elastic)
+        """Of this plan, or of the one that it continues, at the step where it does."""
+        setup = self.setup
+        step, skips = resumed(state, self._state(), len(self), setup.options.elastic, setup.parent)
         if not self.setup.options.broadcast:  # or only some ranks would know; the loop checks too
             self._feed.check_fit(step)
+        setup.skip(skips)
         self._next = step
         self._exhausted = self._unfinished = False
         self._in_turn = bool(get_worker_info())  # torchdata keeps a state for each worker
@@ -205,7 +226,7 @@ def _adopt(name: str, step: Step) -> None:
         return
     groups = reader.setup.cp_groups
     groups.create()
-    move = partial(torch.Tensor.to, device=reader.setup.device, non_blocking=True)
+    move = partial(to_device, device=reader.setup.device)
     step._batches = [changed(b, move, cp_group=groups.of_size(b.cp_size)) for b in step._batches]
     reader._next = step.index + 1
-    reader._exhausted = reader._next == len(reader)
+    reader._exhausted = reader._ahead(0) == len(reader)

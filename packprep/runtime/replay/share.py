@@ -9,11 +9,11 @@ import numpy as np
 
 from packprep.corpus.samples import IGNORE, KEPT
 from packprep.errors import ConfigError
-from packprep.ragged import bounds_of, ranges, row_maxima, row_sums
+from packprep.ragged import bounds_of, ranges, row_maxima
 from packprep.runtime.distributed.messages import Message
 from packprep.runtime.replay.slots import DUMMY_ID, CpLayout, lay_out
 from packprep.runtime.replay.tokens import EXTRAS, LABEL, TOKEN
-from packprep.schedule import Schedule, step_bounds
+from packprep.schedule import Schedule
 
 # Each is an array or a tensor, and how many of its values belong to each batch.
 Columns = dict[str, tuple[Any, list[int]]]
@@ -26,15 +26,6 @@ class Share:
         np.ndarray | None
     )  # of the real slots, as `tokens.py` gives them; None for lengths alone
     loss_tokens: list[int]  # by step
-
-    def padded_sums(self, rank: int) -> list[tuple[int, int]]:
-        """By step: of real pieces' padded lengths and their squares, in packs that `rank` leads."""
-        packs = self.schedule
-        counted = np.repeat(packs.rank == rank, np.diff(packs.bounds)) & (packs.lengths > 0)
-        padded = packs.padded_lengths.astype(np.int64) * counted
-        bounds = packs.bounds[step_bounds(packs)]
-        sums = (row_sums(padded**power, bounds).tolist() for power in (1, 2))
-        return list(zip(*sums, strict=True))
 
     def to_message(self, index: int) -> Message:
         arrays = vars(self.schedule) | ({} if self.values is None else {"values": self.values})
@@ -83,8 +74,9 @@ def slot_columns(
         arrays["labels"] = padded(share.values[LABEL], IGNORE, np.int64)
         arrays["loss_mask"] = padded(share.values[LABEL] != IGNORE, 0, np.float32)
         arrays |= {"position_ids": slots.position_ids, "piece_ids": slots.piece_ids}
-        for name, bits in zip(kept, share.values[EXTRAS:], strict=True):
-            arrays[KEPT + name] = padded(bits.view(np.float32), 0, np.float32)
+        names = [*(KEPT + name for name in kept), "weights"]  # the last is there or not
+        for name, bits in zip(names, share.values[EXTRAS:], strict=False):
+            arrays[name] = padded(bits.view(np.float32), 0, np.float32)
     return {name: (array, slots.sizes) for name, array in arrays.items()}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from packprep.errors import ConfigError
 from packprep.ragged import bounds_of, ranges, row_sums
-from packprep.schedule import Schedule, select_packs
+from packprep.schedule import Schedule, lone_pack, select_packs
 from packprep.settings.run import Run
 
 CpLayout = Literal["zigzag", "contiguous", "whole"]
@@ -114,6 +114,13 @@ def spans_of(pieces: np.ndarray, schedule: Schedule, cp_layout: CpLayout) -> Spa
     sizes = schedule.cp_size[packs]
     spans = _cut(schedule, np.repeat(pieces, sizes), ranges(schedule.rank[packs], sizes), cp_layout)
     return spans[np.argsort(spans.rank, kind="stable")]
+
+
+def pack_places(padded_lengths: np.ndarray, cp_size: int, cp_layout: CpLayout) -> np.ndarray:
+    """Where in a whole pack each rank's slots are, rank after rank."""
+    pack = lone_pack(padded_lengths, padded_lengths, cp_size)
+    spans = spans_of(np.arange(len(padded_lengths)), pack, cp_layout)
+    return ranges(bounds_of(padded_lengths)[spans.piece] + spans.first, spans.size)
 
 
 def lay_out(rank: int, schedule: Schedule, cp_layout: CpLayout) -> Slots:

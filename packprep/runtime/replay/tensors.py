@@ -1,5 +1,6 @@
 """A step's columns as tensors. Each column is pinned and copied once, and batches are its views."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from packprep.errors import ConfigError
+from packprep.runtime.distributed import wire
 from packprep.runtime.replay.share import Columns
 
 Device = torch.device | str | int | None  # as a user gives it
@@ -14,7 +16,7 @@ Device = torch.device | str | int | None  # as a user gives it
 
 @dataclass(frozen=True)
 class Staged:
-    """On the host, and pinned if they are bound for a GPU."""
+    """On the host, until the trainer takes the step."""
 
     columns: dict[str, tuple[torch.Tensor, list[int]]]
     device: torch.device
@@ -25,7 +27,7 @@ class Staged:
         parts = []
         for values, sizes in self.columns.values():
             if not self.on_host:
-                values = values.to(self.device, non_blocking=True)
+                values = to_device(values, self.device)
             parts.append(values.split_with_sizes(sizes) if len(sizes) != 1 else (values,))
         return [dict(zip(self.columns, batch, strict=True)) for batch in zip(*parts, strict=True)]
 
@@ -35,11 +37,21 @@ def stage(columns: Columns, device: torch.device) -> Staged:
         name: (torch.from_numpy(array) if isinstance(array, np.ndarray) else array, sizes)
         for name, (array, sizes) in columns.items()
     }
-    if device.type == "cuda":
-        with torch.cuda.device(device):  # or a background thread would open a context on GPU 0
-            for name, (tensor, sizes) in tensors.items():
-                tensors[name] = tensor.pin_memory(), sizes
     return Staged(tensors, device, device.type == "cpu")
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a copy to a CUDA device is left to run: on MPS, it could read memory that was freed.
+
+    Pinning happens here, and not in the thread that prefetches. A capture of a CUDA graph fails
+    if any thread pins, and only the thread that captures can tell that it does.
+    """
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    with torch.cuda.device(device):  # or pinning would open a context on GPU 0
+        if not torch.cuda.is_current_stream_capturing():
+            tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def find_device(given: Device) -> torch.device:
@@ -50,3 +62,10 @@ def find_device(given: Device) -> torch.device:
         raise ConfigError(
             f"device={given!r} cannot be used: {error}. Pass a device that this process has."
         ) from None
+
+
+def use_given_device(given: Device) -> None:
+    """Before the first collective. A bad one is reported later, when all ranks can hear of it."""
+    if given is not None:
+        with suppress(ConfigError):
+            wire.use_device(find_device(given))

@@ -2,6 +2,7 @@
 
 Both give *values*: an int32 array with a column for each token, piece after piece. Its rows are
 the token, its label, and the float32 bits of each kept column at that label, or 0 without one.
+Where the plan's loss has weights, they are one more such row.
 """
 
 from collections.abc import Mapping
@@ -26,7 +27,20 @@ class Dataset(Protocol):
 
 
 def no_values(plan: Plan, tokens: int) -> np.ndarray:
-    return np.zeros((EXTRAS + len(plan.manifest.settings.keep_columns), tokens), np.int32)
+    return np.zeros((_row_count(plan), tokens), np.int32)
+
+
+def _row_count(plan: Plan) -> int:
+    return EXTRAS + len(plan.manifest.settings.keep_columns) + plan.manifest.is_weighted
+
+
+def _weigh(plan: Plan, step: StoredStep, pieces: np.ndarray, values: np.ndarray) -> None:
+    """Multiply the rows' own weights, or the mask, by these pieces' weights."""
+    if step.piece_weights is not None:
+        weights = values[-1].view(np.float32)
+        if not plan.manifest.has_row_weights:
+            weights[:] = values[LABEL] != IGNORE
+        weights *= np.repeat(step.piece_weights[pieces], step.schedule.lengths[pieces])
 
 
 def values_from_plan(plan: Plan, step: StoredStep, pieces: np.ndarray) -> np.ndarray:
@@ -40,13 +54,15 @@ def values_from_plan(plan: Plan, step: StoredStep, pieces: np.ndarray) -> np.nda
     starts = bounds_of(schedule.lengths[read])
     lasts = starts[1:] - 1
     no_target = ~stored.loss_mask
-    values = np.empty((EXTRAS + len(plan.manifest.settings.keep_columns), starts[-1]), np.int32)
+    values = np.empty((_row_count(plan), starts[-1]), np.int32)
     values[TOKEN] = stored.input_ids
     _shift(values[TOKEN], lasts, stored.last_labels, values[LABEL])
     np.copyto(values[LABEL], IGNORE, where=no_target)
     if stored.extras is not None and stored.last_extras is not None:
-        _shift(stored.extras, lasts, stored.last_extras, values[EXTRAS:].view(np.float32))
-        np.copyto(values[EXTRAS:], 0, where=no_target)
+        extras = values[EXTRAS : EXTRAS + len(stored.extras)]
+        _shift(stored.extras, lasts, stored.last_extras, extras.view(np.float32))
+        np.copyto(extras, 0, where=no_target)
+    _weigh(plan, step, read, values)
     if np.array_equal(read, pieces):
         return values
     wanted = ranges(starts[np.searchsorted(read, pieces)], schedule.lengths[pieces])
@@ -76,6 +92,7 @@ def values_from_samples(
         sample = sample_at(number)
         found = len(sample.tokens)
         may_go_on = config.overlong in ("split", "truncate") and length == config.longest_piece
+        may_go_on |= config.after is not None  # an earlier plan may have had the rest
         if found < first + length or (found > first + length and not may_go_on):
             planned = f"{'at least ' * may_go_on}{first + length:,}"
             raise _differs(number, f"it has {found:,} tokens, and the plan has {planned}")
@@ -94,6 +111,7 @@ def values_from_samples(
         if wrong.any():
             piece = pieces[np.searchsorted(starts, wrong.argmax(), side="right") - 1]
             raise _differs(schedule.sample_ids[piece], "its targets are not the planned ones")
+    _weigh(plan, step, pieces, values)
     return values
 
 

@@ -224,7 +224,7 @@ def test_every_spelling_of_a_tool_call_reads_alike(tiny):
         ({"messages": [user("a") | {"Content": "b"}]}, "several keys named 'content'"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "type 'image_url'"),
         ({"messages": CHAT, "images": ["a.png"]}, "'images', and only text"),
-        ({"messages": [user("a"), assistant("b", weight=0.5)]}, "the weight 0.5"),
+        ({"messages": [user("a"), assistant("b", weight=-0.5)]}, "the weight -0.5"),
         ({"messages": [user("a"), assistant("", tool_calls=[call("{city")])]}, "not valid JSON"),
         ({"messages": [user("a"), assistant("", tool_calls=[call({}, None)])]}, "no 'name'"),
         ({"messages": [system("a"), *CHAT], "system": "b"}, "'system' differs"),

@@ -214,9 +214,9 @@ def test_calls_in_messages_of_their_own_join_the_turn(tiny):
 @pytest.mark.parametrize(
     "answer, cause",
     [
-        (assistant("abc", loss_weight=0.5), "the loss_weight 0.5"),
-        (assistant("abc", weight="0,5"), "the weight '0,5'"),
-        (assistant("abc", weight=2), "--ignore-key weight"),
+        (assistant("abc", loss_weight=-0.5), "the loss_weight -0.5"),
+        (assistant("abc", weight="1,500"), "may mark thousands or decimals"),
+        (assistant("abc", weight=2e9), "--ignore-key weight"),
         (assistant([part("abc", weight=0.3)]), "a part of the content of message 2 has the weight"),
         (assistant("abc", train=True, weight=0), "both 'weight' and 'train', which differ"),
         (assistant("abc", mask=True), "'mask', which sets the targets by a rule"),

@@ -145,8 +145,8 @@ def test_a_stopped_scan_into_the_corpus_folder_goes_on():
 
 def test_a_newer_store_is_refused():
     scan()
-    Path("store/token-store.json").write_text('{"format_version": 2}')
-    with pytest.raises(CorpusError, match=r"version 2.*Upgrade"):
+    Path("store/token-store.json").write_text('{"format_version": 3}')
+    with pytest.raises(CorpusError, match=r"version 3.*Upgrade"):
         make_plan("store", "plan", PlanConfig(**LAYOUT))
 
 

@@ -20,12 +20,12 @@ from packprep import ConfigError, PackedReader, PlanConfig, make_plan
 from packprep.runtime import with_plan, wrap_data_iterator
 from packprep.storage.durable import digest
 
-QUIET |= {"num_train_epochs": 1, "save_strategy": "no", "per_device_train_batch_size": 1}
+ONCE = QUIET | {"num_train_epochs": 1, "save_strategy": "no", "per_device_train_batch_size": 1}
 TOO_SMALL = "token id 1,000, and the model's vocabulary has only 1,000 tokens"
 
 
 def trainer(model=None, plan="plan", **keywords):
-    return with_plan(Trainer)(model, TrainingArguments(**QUIET), plan=plan, **keywords)
+    return with_plan(Trainer)(model, TrainingArguments(**ONCE), plan=plan, **keywords)
 
 
 def resized(rows=1000, logits=1000):
@@ -100,7 +100,7 @@ def test_another_tokenizer_is_refused():
             trainer(tiny(), processing_class=processing_class)
     with pytest.raises(ConfigError, match="has another vocabulary"):
         with_plan(SFTTrainer)(
-            tiny(), SFTConfig(bf16=False, **QUIET), processing_class=other, plan="plan"
+            tiny(), SFTConfig(bf16=False, **ONCE), processing_class=other, plan="plan"
         )
 
 

@@ -1,6 +1,7 @@
 """When one rank fails, every rank ends by itself with the same error, which names the cause."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -119,13 +120,9 @@ def load_badly(rank):
     with all_raise(ConfigError, "does not cover every sample"):
         list(PackedReader("plan", owner=[0] * 23, **way))
 
-    # Without reroute, nothing passes between DP ranks.
-    for broadcast, fails in (True, rank in (2, 3, 6, 7)), (False, rank == 2):
-        reader = PackedReader(
-            "bad-tokens" if rank == 2 else "plan", groups=groups, broadcast=broadcast
-        )
-        if fails:
-            with pytest.raises(PlanError, match="checksum of its tokens"):
-                list(reader)
-        else:
-            assert len(list(reader)) == 6
+    name = "bad-tokens" if rank == 2 else "plan"
+    with all_raise(PlanError, "On rank 2: .*checksum of its tokens"):
+        list(PackedReader(name, groups=groups, broadcast=True))
+    # When all read directly, nothing passes between ranks.
+    with pytest.raises(PlanError, match="checksum of its tokens") if rank == 2 else nullcontext():
+        assert len(list(PackedReader(name, groups=groups))) == 6

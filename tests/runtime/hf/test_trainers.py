@@ -1,62 +1,29 @@
 """Each trainer, on two ranks and across a resume, ends with the weights of unpacked training."""
 
-import os
 import runpy
 from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 from support import ROOT
-from support.corpora import masked_rows, read_table, write_arrow
-from support.hf_models import tiny, unpacked_loss
-from support.jobs import run_job
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
-from trl import SFTConfig, SFTTrainer
+from support.corpora import write_arrow
+from support.hf_models import tiny
+from support.hf_training import (
+    EPS,
+    LR,
+    ROWS,
+    STEPS,
+    assert_both_trained_as_unpacked,
+    assert_trained_as_unpacked,
+    plan,
+    train_and_resume,
+    trainer_of,
+)
+from support.jobs import as_under_torchrun, run_job
 
 from packprep import ConfigError, PlanConfig, PlanError, make_plan
-from packprep.runtime import with_plan
 
-ROWS = masked_rows(60, 90)
 EXAMPLE = ROOT / "examples" / "train.py"
-# With a large epsilon, Adam's steps follow the gradient's size and not only its sign.
-LR, EPS = 0.01, 0.01
-STEPS = {"tokens": {"micro_batches": 2}, "samples": {"global_batch_size": 11}}
-
-
-def plan(name="plan", **settings):
-    config = PlanConfig(seq_len=64, max_sample_len=40, overlong="split", **settings)
-    make_plan(write_arrow("data.arrow", ROWS), name, config)
-
-
-def assert_trained_as_unpacked(weights):
-    model, steps = tiny(), {}
-    for row in read_table("plan").to_pylist():
-        pieces = zip(row["sample_ids"], row["sample_offsets"], strict=True)
-        steps.setdefault(row["step"], []).extend((ROWS[i], at, at + 40) for i, at in pieces)
-    assert len(steps) > 3
-    optimizer = torch.optim.AdamW(model.parameters(), LR, eps=EPS)
-    for pieces in steps.values():
-        unpacked_loss(model, pieces).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.testing.assert_close(weights, model.state_dict(), atol=1e-5, rtol=0)
-    assert (model.lm_head.weight - tiny().lm_head.weight).abs().max() > 1e-3
-
-
-def trainer_of(kind, model=None, name="plan", **changes):
-    settings = {"learning_rate": LR, "adam_epsilon": EPS, "weight_decay": 0.01, "max_grad_norm": 0}
-    settings |= {"lr_scheduler_type": "constant", "num_train_epochs": 1, "save_steps": 2}
-    settings |= {"output_dir": "out", "use_cpu": True, "report_to": "none", "disable_tqdm": True}
-    settings |= {"optim": "adamw_torch", **changes}
-    if kind == "Trainer":
-        return with_plan(Trainer)(model or tiny(), TrainingArguments(**settings), plan=name)
-    words = Tokenizer(models.WordLevel({"<eos>": 0}, "<eos>"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
-    args = SFTConfig(bf16=False, **settings)
-    return with_plan(SFTTrainer)(model=tiny(), args=args, processing_class=tokenizer, plan=name)
 
 
 @pytest.mark.parametrize("steps", STEPS)
@@ -64,20 +31,12 @@ def trainer_of(kind, model=None, name="plan", **changes):
 def test_hugging_face_trainers(kind, steps):
     plan(dp=2, **STEPS[steps])
     run_job(2, train_with, kind)
-    for name in "whole", "resumed":
-        assert_trained_as_unpacked(load_file(f"{name}/model.safetensors"))
+    assert_both_trained_as_unpacked()
 
 
 def train_with(rank, kind):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    for name, checkpoint in ("whole", None), ("resumed", "out/checkpoint-2"):
-        trainer = trainer_of(kind)
-        trainer.get_decay_parameter_names = lambda model: [n for n, _ in model.named_parameters()]
-        trainer.train(resume_from_checkpoint=checkpoint)
-        assert trainer.model.config._attn_implementation == "packprep"
-        trainer.save_model(name)
-        torch.distributed.barrier()
+    as_under_torchrun(rank)
+    train_and_resume(lambda: trainer_of(kind))
 
 
 @pytest.mark.parametrize(

@@ -37,10 +37,8 @@ def feed(_, config):
     rows = read_table("plan").to_pylist()
     for index, asked in (0, None), (1, None), (0, 0), (1, 1):
         iterators, count, *sums = wrap_data_iterator(reader, theirs, 99, collection, step=asked)
-        padded = np.concatenate(
-            [np.diff(r["cu_seqlens_padded"]) for r in rows if r["step"] == index]
-        )
-        assert [count, *sums] == [len(twin[index]), padded.sum(), padded @ padded]
+        real = np.concatenate([np.diff(r["cu_seqlens"]) for r in rows if r["step"] == index])
+        assert [count, *sums] == [len(twin[index]), real.sum(), real @ real]
         for virtual, iterator in enumerate(iterators if vpp > 1 else [iterators]):
             layer = virtual * config.pp + stage
             first, last = layer == 0, layer == vpp * config.pp - 1

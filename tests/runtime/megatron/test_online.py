@@ -107,8 +107,8 @@ def schedule_online(_, config, scheduler):
         assert not any(given) or next(source) == "next step"
 
         (waves,) = oracle.steps_of(make_schedule([len(s["tokens"]) for s in samples], config))
-        padded = [piece[3] for wave in waves for _, pack in wave for piece in pack]
-        assert found[1:] == (len(waves), sum(padded), sum(n * n for n in padded))
+        real = [int(one["original_seq_len"]) for one in samples]
+        assert found[1:] == (len(waves), sum(real), sum(n * n for n in real))
         iterators = found[0] if vpp > 1 else [found[0]]
         if tp_rank:
             assert iterators == [None] * vpp
@@ -182,7 +182,7 @@ def fail_online(rank):
     assert numbers == [0, 0, 0]
     assert iterator is None if rank % 2 else list(iterator) == iterator.send_back([]) == []
     iterator, *numbers = call([sample(0, 0, 0)])
-    assert numbers == [1, 6, 36]
+    assert numbers == [1, 5, 25]
     if rank in (0, 2):
         results = [batch["loss_mask"] for batch in iterator]
         with pytest.raises(ConfigError, match="On rank 2: send_back got the shapes"):

@@ -156,7 +156,7 @@ def test_a_foreign_state_is_refused():
     states = {
         "is from plan": PackedReader(plan(random_rows(9, 16, seed=1), "other")).state_dict(),
         "--dp 2": {**own, "dp": 2},
-        "version 2": {"version": 2},
+        "version 3": {"version": 3},
         "at step 99": {**own, "step": 99},
         "at step -1": {**own, "step": -1},
         "not a reader's state": {"step": 1},
@@ -180,7 +180,7 @@ def test_a_reader_pickles_without_its_data(index_only):
     reader = PackedReader(plan(random_rows(300, 900), seq_len=4096, index_only=index_only))
     next(iter(reader))
     pickled = pickle.dumps(reader)
-    assert len(pickled) < 4000
+    assert len(pickled) < 5000
     assert torch.equal(next(iter(pickle.loads(pickled)))[0].tokens, reader[1][0].tokens)
 
 

@@ -93,6 +93,8 @@ def promised(options, groups, reads):
     if options.get("reroute") and (reads or not options["broadcast"]):
         name = "all_gather" if "transport" in options else "all_to_all_single"
         calls[name, groups.dp_cp] = 1
+    elif options["broadcast"] and reads:
+        calls["all_gather", groups.dp_cp] = 1  # of whether the read failed
     if options["broadcast"]:
         calls["broadcast", groups.tp] = 2
         if dist.get_rank(groups.tp) == 0:

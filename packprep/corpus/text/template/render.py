@@ -7,6 +7,7 @@ from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from threading import Lock
 from typing import Any
 
 from packprep.corpus.reading import Reading
@@ -23,7 +24,7 @@ from packprep.corpus.text.template.outline import (
     shape_of,
     shape_of_tool,
 )
-from packprep.corpus.text.template.targets import SampleText, find_targets
+from packprep.corpus.text.template.targets import SampleText, find_targets, span_of_turn
 from packprep.corpus.text.template.turns import (
     MARK,
     PROBE_TOOL,
@@ -41,6 +42,7 @@ _MOST_FINDERS = 256  # one for each set of variables, which rows may vary withou
 _TOOL_ROLE = re.compile(r"""["']tool["']""")
 _PROBE_DOCUMENTS = [{"title": "A title", "text": "A text."}]
 _log = logging.getLogger("packprep")
+_rendering = Lock()  # older transformers track the targets of all threads in one place
 
 
 class ChatTemplate:
@@ -85,7 +87,8 @@ class ChatTemplate:
                 "plain text (sanitize_control_tokens). packprep cannot do that: remove the token."
             )
         answers = [n for n in chat.answers if chat.turns[n].is_trained != trains_all]
-        seeks_turns = bool(answers)
+        weighted = [n for n, turn in enumerate(chat.turns) if turn.weight != 1 and turn.is_trained]
+        seeks_turns = bool(answers or weighted)
         text, blocks = self._run(messages, chat, marks=self._marks_turns and seeks_turns)
         rendering = Rendering(messages, text, partial(self._text, chat))
 
@@ -99,18 +102,24 @@ class ChatTemplate:
         check_texts(chat, rendering, findings, self._warn_of_history)
         reading.unused_in_turns.update(findings.unused_keys)
 
-        if not answers:
-            spans = []
-        elif self._marks_turns:
-            spans = _blocks_of(answers, blocks, chat, rendering, finder)
-        else:
-            spans = finder.spans(rendering, answers)
-        targets, off = find_targets(chat, rendering, spans, finder, trains_all)
+        def spans_of(numbers: list[int]) -> list[Span]:
+            if numbers and self._marks_turns:
+                return _blocks_of(numbers, blocks, chat, rendering, finder)
+            return finder.spans(rendering, numbers) if numbers else []
+
+        targets, off = find_targets(chat, rendering, spans_of(answers), finder, trains_all)
+        weights = []
+        for number in weighted:
+            turn = chat.turns[number]
+            if turn.is_assistant:
+                weights += [(span, turn.weight) for span in spans_of([number])]
+            else:
+                weights.append((span_of_turn(number, turn, rendering, finder), turn.weight))
         last = chat.turns[-1]
         is_open = finder.leaves_open and last.is_assistant
-        rendered = SampleText(text, targets, off, not is_open, last.is_trained)
+        rendered = SampleText(text, targets, off, not is_open, last.is_trained, 1.0, tuple(weights))
         if is_open and CALL in last.message and finder.end_of_call:
-            return _closed_with(finder.end_of_call, rendered)
+            return _closed_with(finder.end_of_call, rendered, last.weight)
         return rendered
 
     def _run(
@@ -118,15 +127,20 @@ class ChatTemplate:
     ) -> tuple[str, list[Span]]:
         """Render these messages with the chat's tools and options."""
         try:
-            texts, spans = self._jinja(
-                [[_with_json(message) for message in messages] if self._wants_json else messages],
-                chat_template=self._template,  # named here, so that no row's options replace them
-                continue_final_message=False,
-                tools=chat.tools,
-                return_assistant_tokens_mask=marks,
-                add_generation_prompt=prompt,
-                **(self._variables | chat.options),
-            )
+            with _rendering:
+                texts, spans = self._jinja(
+                    [
+                        [_with_json(message) for message in messages]
+                        if self._wants_json
+                        else messages
+                    ],
+                    chat_template=self._template,  # named, so that no row's options replace them
+                    continue_final_message=False,
+                    tools=chat.tools,
+                    return_assistant_tokens_mask=marks,
+                    add_generation_prompt=prompt,
+                    **(self._variables | chat.options),
+                )
         except MemoryError:
             raise
         except Exception as error:  # a template can raise anything
@@ -209,12 +223,15 @@ def _check_spans(outline: Outline, text: str, answers: list[int], spans: list[Sp
             raise cannot_find()
 
 
-def _closed_with(token: str, rendered: SampleText) -> SampleText:
+def _closed_with(token: str, rendered: SampleText, weight: float) -> SampleText:
     text = rendered.text + token
     targets = rendered.targets
     if targets is not None and rendered.trains_end:
         targets = [*targets, (len(rendered.text), len(text))]
-    return replace(rendered, text=text, targets=targets, is_closed=True)
+    weights = rendered.turn_weights
+    if weights:
+        weights += (((len(rendered.text), len(text)), weight),)
+    return replace(rendered, text=text, targets=targets, is_closed=True, turn_weights=weights)
 
 
 def _with_json(message: Message) -> Message:

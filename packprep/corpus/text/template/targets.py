@@ -15,6 +15,8 @@ class SampleText:
     off: list[Span]  # what a mark keeps out. A token that holds any of it is no target
     is_closed: bool = False  # the template has ended its last turn, so it needs no EOS
     trains_end: bool = True  # whether an EOS after it is a target
+    weight: float = 1.0  # the row's
+    turn_weights: tuple[tuple[Span, float], ...] = ()
 
     def words_kept_out(self) -> list[Span]:
         """`off` without its outer white space: a word's token holds the space before it."""
@@ -57,6 +59,16 @@ def find_targets(
     if trains_all and not off:
         return None, []
     return (subtract(on, off) if off else on), off
+
+
+def span_of_turn(number: int, turn: Turn, rendering: Rendering, finder: TurnFinder) -> Span:
+    """Of one that is not the assistant's: its content and its end token."""
+    placer = Placer(rendering, [number])
+    start = placer.place(number, CONTENT, 0)
+    end = placer.place(number, CONTENT, len(turn.message[CONTENT]))
+    if start is None or end is None:
+        return 0, 0
+    return start, max(end, finder.end_token(rendering.text, end)[1])
 
 
 def _needs_placing(turn: Turn, trains_all: bool) -> bool:

@@ -1,0 +1,3 @@
+from support.jobs import preload
+
+preload("megatron.training", "megatron.core.datasets.data_schedule")

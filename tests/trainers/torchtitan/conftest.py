@@ -1,0 +1,3 @@
+from support.jobs import preload
+
+preload("packprep.runtime.torchtitan", "torchtitan.trainer")
