@@ -18,7 +18,7 @@ from packprep.settings.grid import Sync
 from packprep.settings.layers import Settings, override
 from packprep.settings.plan_fields import BlendBy, LossMean, Overlong
 from packprep.settings.presets import read_preset
-from packprep.settings.scan_config import OnError, Quoting, Targets
+from packprep.settings.scan_config import OnError, Quoting, Targets, Turns
 from packprep.settings.settings_file import read_settings, setting_name
 
 if TYPE_CHECKING:
@@ -130,6 +130,11 @@ SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
         "holdout": (Holdout(), "Samples for PLAN/holdout: a count, or a share.", "none"),
         "ramp_up": (str, "Smaller first steps, as SIZE:STEPS, such as 1:100,2:50.", "none"),
         "loss_mean": (LossMean, "Whether each target or each sample counts equally."),
+    },
+    "Bundles": {
+        "bundle_by": (str, "Rows with the same value in this column share a pack.", "none"),
+        "turns": (Turns, "A chat's answers: each as a branch, the last, or all at once.", "all"),
+        "share_prefixes": (bool, "Store and compute a bundle's common prefixes once."),
     },
     "Model": {
         "model": (str, "A config.json, its folder, a hub name or a cost file.", "none"),

@@ -24,7 +24,7 @@ _FROM_0 = click.IntRange(min=0)
 @moved_corpus_option
 def show(plan: str, corpus: tuple[str, ...], **options: Any) -> None:
     """Print one pack of PLAN as text, with its samples' boundaries and its targets marked."""
-    from packprep.report.render.pack_text import for_terminal
+    from packprep.report.render.marked_text import for_terminal
 
     text = packprep.show_pack(plan, corpus=corpus or None, **options)
     encoding = getattr(sys.stdout, "encoding", None) or "ascii"

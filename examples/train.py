@@ -38,6 +38,8 @@ def data_parallel(model: Any, sharded: bool) -> Backward:
     def backward(step: Step) -> torch.Tensor:
         losses = []
         for number, batch in enumerate(step, 1):
+            if batch.branch_values:
+                raise SystemExit("The plan's answers have labels or rewards. See examples/dpo.py.")
             with nullcontext() if sharded or number == len(step) else wrapped.no_sync():
                 loss = wrapped(**batch.as_hf()).loss * step.loss_scale
                 loss.backward()
@@ -90,8 +92,8 @@ def pipeline(model: Any, device: torch.device) -> Backward:
         return kind(stage, count, summed_loss, scale_grads=False)
 
     def backward(step: Step) -> torch.Tensor:
-        if step[0].loss_weights is not step[0].loss_mask:
-            raise SystemExit("The plan's loss has weights, which this pipeline does not apply.")
+        if step[0].loss_weights is not step[0].loss_mask or step.bundles is not None:
+            raise SystemExit("The plan has loss weights or bundles, and this pipeline knows none.")
         names = "tokens", "labels", "position_ids", "cu_seqlens_padded"
         tokens, labels, positions, sums = (torch.stack([vars(b)[n] for b in step]) for n in names)
         losses = [torch.zeros((), device=device)] if first else []

@@ -13,19 +13,22 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from packprep import __version__
+from packprep.bundles.fitting import Fitted
 from packprep.corpus.discovery.search import Paths
 from packprep.corpus.mapped import MAPPED_FILES
 from packprep.corpus.scan import checks
+from packprep.corpus.scan.bundles import with_fitted_bundles
 from packprep.corpus.scan.prepare import prepare_scan
 from packprep.corpus.scan.store import scan_into_store
 from packprep.corpus.scan.whole import Corpus, scan
 from packprep.errors import ConfigError, PlanError, RowError
 from packprep.plan.counts import as_source, count_cut_bare, lost_targets
 from packprep.plan.folder import check_holdout_is_free, commit, working_in
-from packprep.plan.manifest import Counts, Manifest
+from packprep.plan.manifest import Bundled, Counts, Manifest
 from packprep.plan.writer import Writer
 from packprep.planner.pieces import kept_lengths
 from packprep.planner.sample_count.schedulers import find_scheduler
+from packprep.ragged import bounds_of, row_sums
 from packprep.report.forecast import forecast_of
 from packprep.report.render.forecast import shortage
 from packprep.report.tally import Tally
@@ -40,6 +43,7 @@ from packprep.storage.claims import Claim
 from packprep.storage.files import is_remote, locate
 from packprep.storage.names import HOLDOUT
 from packprep.tasks.workers import Workers, worker_count
+from packprep.wording import counted
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -73,9 +77,10 @@ def build_plan(
         checks.check_tokenizer(prepared)
         with working_in(folder, force, costly=prepared.encoder is not None) as claim:
             corpus = scan(prepared, claim.work, pool, in_place=True, index_only=config.index_only)
-            _log.info(f"Planning {len(corpus.lengths):,} samples")
-            checks.check_samples(corpus, config)
+            _log.info(f"Planning {counted(len(corpus.lengths), 'sample')}")
             try:
+                corpus = with_fitted_bundles(corpus, config, pool)
+                checks.check_samples(corpus, config)
                 planned = plan_corpus(corpus, config, parent, pool)
                 manifest, history = _write(planned, corpus, claim, pool)
                 _check_targets(corpus, manifest.counts)
@@ -115,7 +120,8 @@ def _write(
     lengths = corpus.lengths
     tally = Tally(Run.of(config), pool.count)
     is_drawn = config.blends or config.after
-    tokens = config.total_tokens if is_drawn else corpus.token_count * config.epochs
+    in_a_pass = int(lengths.sum()) if corpus.fitted else corpus.token_count
+    tokens = config.total_tokens if is_drawn else in_a_pass * config.epochs
     written = Writer(
         config=config,
         plan_id=planned.plan_id,
@@ -124,22 +130,14 @@ def _write(
         token_type=corpus.token_type,
         has_row_weights=corpus.has_row_weights,
         sample_lengths=lengths,
+        fitted=corpus.fitted,
         seeks_are_cheap=_seeks_are_cheap(corpus, pool),
         workers=pool,
     ).write(tally.watch(planned.parts), tokens)
-    kept = kept_lengths(lengths, Run.of(config))
     outcome = planned.outcome()
     by_source = outcome.by_source
     sums = sum(by_source, Counter[str]())
-    found = sums + written.sums + corpus.tally
-    found[_OVERLONG.get(config.overlong, "overlong")] = sums["overlong"]
-    found["empty_samples"] -= found["skipped_rows"]
-    if sums["lost_tokens"]:
-        found["lost_targets"] = lost_targets(lengths, kept, corpus.tokens, pool)
-    has_masks = corpus.tally["targets"] < found["tokens_read"] - np.count_nonzero(lengths)
-    if corpus.tokens and has_masks and found["truncated_samples"]:
-        found["samples_without_targets"] += count_cut_bare(lengths, kept, corpus.tokens)
-    counts = Counts(**{field.name: found[field.name] for field in fields(Counts)})
+    counts = _count(sums + written.sums + corpus.tally, corpus, config, pool)
     manifest = Manifest(
         plan_id=planned.plan_id,
         release=__version__,
@@ -153,7 +151,7 @@ def _write(
         tokenizer=corpus.prepared.tokenizer,
         vocabulary=corpus.prepared.vocabulary,
         largest_token=corpus.largest_token,
-        longest_piece=checks.longest_piece(lengths, config),
+        longest_piece=checks.longest_piece(corpus, config),
         reading=corpus.reading if corpus.tokens else None,
         left_out=corpus.left_out,
         simulated=tally.result(),
@@ -162,8 +160,43 @@ def _write(
         shards=written.shards,
         stage=outcome.stage,
         has_row_weights=corpus.has_row_weights,
+        bundles=_bundled(corpus.fitted, written.tokens_saved) if corpus.fitted else None,
     )
     return manifest, outcome.history
+
+
+def _count(found: Counter[str], corpus: Corpus, config: PlanConfig, pool: Workers) -> Counts:
+    """Add what became of the corpus to what was `found` in the plan."""
+    lengths = corpus.stored_lengths
+    if corpus.fitted and corpus.bundling:  # the planner saw them only once they were fitted
+        kept = corpus.fitted.kept_by_row(len(lengths))
+        by_row = row_sums(lengths, bounds_of(corpus.bundling.counts))
+        found["empty_samples"] = int(np.count_nonzero(by_row == 0))
+        found["overlong"] = corpus.fitted.overlong
+        found["tokens_read"] = corpus.token_count
+        found["lost_tokens"] = corpus.token_count - int(kept.sum())
+    else:
+        kept = kept_lengths(lengths, Run.of(config))
+    found[_OVERLONG.get(config.overlong, "overlong")] = found["overlong"]
+    found["empty_samples"] -= found["skipped_rows"]
+    if found["lost_tokens"]:
+        found["lost_targets"] = lost_targets(lengths, kept, corpus.tokens, pool)
+    has_masks = corpus.tally["targets"] < found["tokens_read"] - np.count_nonzero(lengths)
+    if corpus.tokens and has_masks and found["truncated_samples"]:
+        found["samples_without_targets"] += count_cut_bare(lengths, kept, corpus.tokens)
+    return Counts(**{field.name: found[field.name] for field in fields(Counts)})
+
+
+def _bundled(fitted: Fitted, tokens_saved: int) -> Bundled:
+    values = fitted.table.branches.values
+    return Bundled(
+        tokens_saved=tokens_saved,
+        parted=fitted.parted,
+        values=list(values),
+        incomplete=[name for name in values if np.isnan(values[name]).any()],
+        are_pairs=bool(fitted.table.are_pairs().all()),
+        has_repeats=fitted.has_repeats,
+    )
 
 
 def _check_targets(corpus: Corpus, counts: Counts) -> None:
@@ -208,7 +241,13 @@ def scan_lengths(given: "Sources", config: PlanConfig, workers: int | None) -> C
     """Measure a corpus, and write nothing."""
     prepared = prepare_scan(given, config, config.lengths)
     checks.check_sources(prepared)
-    return scan(prepared, None, Workers(worker_count(workers)))
+    corpus = scan(prepared, None, Workers(worker_count(workers)))
+    if corpus.bundling or config.share_prefixes:
+        raise ConfigError(
+            "A comparison takes only flat samples, and not bundles. Make a plan for each layout, "
+            "and see packprep inspect."
+        )
+    return corpus
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """Who runs which piece of which sample, and when."""
 
 from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from packprep.branches import Branches
 from packprep.errors import RowError
 from packprep.ragged import bounds_of, ranges
 
@@ -20,6 +23,7 @@ class Schedule:
 
     `step`, `micro_batch`, `rank` and `cp_size` have one entry per pack. The other arrays have one
     per piece, and pack i holds pieces `bounds[i]` to `bounds[i + 1] - 1`: none if it is a filler.
+    With bundles, each branch is a piece, and `branches.indices` says which.
     """
 
     step: np.ndarray
@@ -31,6 +35,8 @@ class Schedule:
     sample_offsets: np.ndarray
     lengths: np.ndarray
     padded_lengths: np.ndarray
+    branches: Branches | None = None
+    squares: np.ndarray | None = None  # each piece's attention, while it stands for a whole bundle
 
     @property
     def packs(self) -> int:
@@ -57,6 +63,19 @@ def lone_pack(lengths: np.ndarray, padded_lengths: np.ndarray, cp_size: int) -> 
     )
 
 
+def as_arrays(schedule: Schedule) -> dict[str, np.ndarray]:
+    """All but its `squares`."""
+    names = *_PER_PACK, "bounds", *_PER_PIECE
+    arrays = {name: getattr(schedule, name) for name in names}
+    return arrays | (schedule.branches.columns() if schedule.branches else {})
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray]) -> Schedule:
+    own: dict[str, Any] = {name: arrays[name] for name in (*_PER_PACK, "bounds", *_PER_PIECE)}
+    has_branches = "branch_indices" in arrays
+    return Schedule(**own, branches=Branches.from_columns(arrays) if has_branches else None)
+
+
 def check_range(lengths: np.ndarray) -> None:
     """Of int32 or int64. Read as unsigned, a negative length is huge, so one pass does."""
     most = min(MAX_SAMPLE, np.iinfo(lengths.dtype).max)
@@ -78,16 +97,21 @@ def select_packs(schedule: Schedule, packs: np.ndarray) -> Schedule:
         bounds=bounds_of(sizes),
         **{name: getattr(schedule, name)[packs] for name in _PER_PACK},
         **{name: getattr(schedule, name)[pieces] for name in _PER_PIECE},
+        branches=schedule.branches and schedule.branches.take(pieces),
+        squares=None if schedule.squares is None else schedule.squares[pieces],
     )
 
 
 def slice_packs(schedule: Schedule, start: int, stop: int) -> Schedule:
-    """Unlike `select_packs`, this copies no piece."""
+    """Unlike `select_packs`, this copies no piece but for its branch."""
     bounds = schedule.bounds[start : stop + 1]
+    pieces = slice(bounds[0], bounds[-1])
     return Schedule(
         bounds=bounds - bounds[0],
         **{name: getattr(schedule, name)[start:stop] for name in _PER_PACK},
-        **{name: getattr(schedule, name)[bounds[0] : bounds[-1]] for name in _PER_PIECE},
+        **{name: getattr(schedule, name)[pieces] for name in _PER_PIECE},
+        branches=schedule.branches and schedule.branches.take(np.arange(bounds[0], bounds[-1])),
+        squares=None if schedule.squares is None else schedule.squares[pieces],
     )
 
 
@@ -101,7 +125,11 @@ def chain_schedules(parts: Sequence[Schedule]) -> Schedule:
 
 
 def join_schedules(parts: Sequence[Schedule]) -> Schedule:
+    branches = [part.branches for part in parts if part.branches]
+    squares = [part.squares for part in parts if part.squares is not None]
     return Schedule(
+        branches=Branches.join(branches) if branches else None,
+        squares=np.concatenate(squares) if squares else None,
         bounds=bounds_of(np.concatenate([np.diff(part.bounds) for part in parts])),
         **{
             name: np.concatenate([getattr(part, name) for part in parts])

@@ -8,7 +8,8 @@ from difflib import get_close_matches
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    ending = "es" if noun.endswith("branch") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else ending}"
 
 
 def printable(name: object) -> str:

@@ -11,8 +11,9 @@ import numpy as np
 from packprep.corpus.changes import Stamps
 from packprep.corpus.discovery.search import Search, sources_of
 from packprep.corpus.formats import dataset
+from packprep.corpus.formats.id_bundles import BundleRows, join_sides
 from packprep.corpus.formats.lengths import line_of_sample, read_npy, read_text
-from packprep.corpus.formats.records import TextRows
+from packprep.corpus.formats.records import Batch, TextRows
 from packprep.corpus.formats.registry import FORMATS, parts_of
 from packprep.corpus.reading import IDS, LeftOut, Reading
 from packprep.corpus.samples import IF_LENGTHS, RawRows, Samples, clean_or_skip
@@ -104,6 +105,8 @@ def _check_settings(inputs: list[Input], settings: ScanConfig) -> None:
             raise ConfigError(
                 f"{given.name}: a Megatron pair has no columns. Leave --keep-column out."
             )
+        if given.format in ("megatron", "plain") and settings.bundle_by:
+            raise ConfigError(f"{given.name}: this file has no columns. Leave --bundle-by out.")
         if given.format == "plain" and not settings.tokenizer:
             raise CorpusError(f"{given.name}: plain text needs --tokenizer. Add it.{IF_LENGTHS}")
 
@@ -132,7 +135,7 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
             if settings.on_error != "skip":
                 raise CorpusError(f"{given.name}, {place}: {problem}{OR_SKIP}")
             skipped.append((first + row, f"{place}: {problem}"))
-        first += len(samples.bounds) - 1
+        first += samples.rows
         yield replace(samples, skipped=tuple(skipped)) if skipped else samples
 
 
@@ -144,9 +147,11 @@ def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Se
 
         encoder = load_encoder(settings)
 
-    def convert(rows: RawRows | TextRows | CorpusError) -> tuple[Samples, Sequence[int]]:
+    def convert(rows: Batch | CorpusError) -> tuple[Samples, Sequence[int]]:
         if isinstance(rows, CorpusError):
             raise rows
+        if isinstance(rows, BundleRows):
+            return join_sides(rows), rows.lines
         if isinstance(rows, RawRows):
             reading = rows.reading or Reading()
             samples = clean_or_skip(rows, settings.append_eos)
@@ -158,7 +163,7 @@ def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Se
     return run_tasks(convert, _batches(given, settings), 2 if encoder else 1)
 
 
-def _batches(given: Input, settings: ScanConfig) -> Iterator[RawRows | TextRows | CorpusError]:
+def _batches(given: Input, settings: ScanConfig) -> Iterator[Batch | CorpusError]:
     """A fault of the file takes its turn, so that an earlier bad row is still reported first."""
     try:
         for rows in FORMATS[given.format].read(given.origin, settings):
@@ -178,11 +183,17 @@ def _tokenized(batch: TextRows, encoder: "Encoder") -> Samples:
         samples.reading.add(batch.reading)
     if not errors and not batch.faults:
         return samples
-    lengths = np.zeros(len(batch.rows), np.int64)
-    places = np.delete(np.arange(len(lengths)), list(batch.faults))
-    lengths[places] = np.diff(samples.bounds)
+    places = np.delete(np.arange(len(batch.rows)), list(batch.faults))
     faults = batch.faults | {int(places[error.row]): error.problem for error in errors}
-    return replace(samples, bounds=bounds_of(lengths), skipped=tuple(sorted(faults.items())))
+    gaps = np.searchsorted(places, list(batch.faults))
+    bundling = samples.bundling
+    before = bounds_of(bundling.counts)[gaps] if bundling else gaps
+    return replace(
+        samples,
+        bounds=bounds_of(np.insert(np.diff(samples.bounds), before, 0)),
+        skipped=tuple(sorted(faults.items())),
+        bundling=bundling and bundling.with_empty_rows(gaps),
+    )
 
 
 def _place(format: str, row: int, line: int | None) -> str:

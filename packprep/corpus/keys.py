@@ -36,9 +36,10 @@ class Meaning(Enum):
     DOCUMENTS = auto()
     VARIABLES = auto()  # for the chat template
     PAYLOAD = auto()  # it goes to the template as it is, and the template must write it
-    # These are refused.
+    # These make bundles, and are refused in a row that cannot be one.
     VERDICT = auto()  # false marks an answer to learn to avoid
     PREFERENCE = auto()
+    # These are refused.
     MEDIA = auto()
     LOOSE_ANSWER = auto()  # beside a chat that lacks its last answer
     LOOSE_PROMPT = auto()  # beside an answer whose own prompt lacks it
@@ -96,8 +97,44 @@ _TABLE = [
 ]
 
 
+# The better answer and the worse. In ms-swift's rows, the better one ends the messages.
+PAIRS = [
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("chosen_messages", "rejected_messages"),
+    ("preferred_output", "non_preferred_output"),
+    ("preferred_completion", "non_preferred_completion"),
+    ("messages", "rejected_messages"),
+    ("messages", "rejected_response"),
+]
+# The values that travel with a bundle's branches. Beside a flat sample they are not used.
+_VALUE_SPELLINGS = {
+    "reward": "reward rewards",
+    "advantage": "advantage advantages",
+    "score": "score scores rating ratings",
+    "margin": "margin",
+    "ref_logps": "ref_logps ref_logp ref_logprob ref_logprobs",
+    "old_logps": "old_logps old_logp old_logprob old_logprobs",
+}
+
+
+def _value_keys() -> dict[str, tuple[str, int | None]]:
+    found: dict[str, tuple[str, int | None]] = {}
+    for name, spellings in _VALUE_SPELLINGS.items():
+        for word in spellings.split():
+            found[word] = name, None
+            for index, side in enumerate(PAIRS[0]):
+                inside = word.replace("_", f"_{side}_")  # as in ref_chosen_logps
+                sided = {f"{side}_{word}", f"{word}_{side}", inside} - {word}
+                found |= dict.fromkeys(sided, (name, index))
+    return found
+
+
+VALUES = _value_keys()  # each with its value's name, and in a pair the branch that it is of
+
 _BETWEEN_WORDS = re.compile(r"[-_ ]")
-_BY_LETTERS = {_BETWEEN_WORDS.sub("", name): name for *_, names in _TABLE for name in names.split()}
+_KNOWN = [*(name for *_, names in _TABLE for name in names.split()), *VALUES]
+_BY_LETTERS = {_BETWEEN_WORDS.sub("", name): name for name in _KNOWN}
 
 
 @lru_cache(maxsize=4096)

@@ -274,6 +274,21 @@ class MappedCorpus:
             raise corpus_changed(" or ".join(map(str, file.paths()[:_NAMED_FILES]))) from None
 
 
+def interleaved(first: MappedFile, second: MappedFile) -> MappedFile | None:
+    """Two sets of columns of one file, with their rows in turn. None if their types differ."""
+    if _likeness(first) != _likeness(second):
+        return None
+
+    def in_turn(*both: np.ndarray) -> np.ndarray:
+        return np.column_stack(both).ravel()
+
+    columns = {
+        role: replace(column, starts=in_turn(column.starts, second.columns[role].starts))
+        for role, column in first.columns.items()
+    }
+    return replace(first, columns=columns, lengths=in_turn(first.lengths, second.lengths))
+
+
 def _open_watched(
     openers: Sequence[Callable[[], MappedFile]], watches: Sequence[Watch], number: int
 ) -> MappedFile:

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from packprep.corpus.bundling import Bundling
 from packprep.corpus.reading import Reading
 from packprep.errors import CorpusError, NoSamples, RowError
 from packprep.ragged import bounds_of, row_sums
@@ -48,6 +49,11 @@ class Samples:
     skipped: tuple[tuple[int, str], ...] = ()  # bad rows, left empty: each with its place and cause
     reading: Reading | None = None
     has_other_mask: bool = False  # so the file, read in place, would give other targets or weights
+    bundling: Bundling | None = None  # with it, `bounds` are those of the rows' branches
+
+    @property
+    def rows(self) -> int:
+        return len(self.bundling.counts) if self.bundling else len(self.bounds) - 1
 
     def target_counts(self) -> np.ndarray:
         """Each sample's targets. Its first token is never one, as nothing predicts it."""
@@ -57,6 +63,28 @@ class Samples:
         counts = row_sums(self.is_target, self.bounds)
         counts[lengths > 0] -= self.is_target[self.bounds[:-1][lengths > 0]]
         return counts
+
+
+def join_samples(parts: Sequence[Samples]) -> Samples:
+    """Where only some have a mask or weights, the others get ones."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def joined(columns: list[np.ndarray | None], kind: type) -> np.ndarray:
+        pairs = zip(columns, parts, strict=True)
+        return np.concatenate([np.ones(len(p.tokens), kind) if c is None else c for c, p in pairs])
+
+    masks = [part.is_target for part in parts]
+    names = max((list(part.extras) for part in parts), key=len)
+    return Samples(
+        tokens=np.concatenate([part.tokens for part in parts]),
+        is_target=None if all(mask is None for mask in masks) else joined(masks, bool),
+        bounds=bounds_of(np.concatenate([np.diff(part.bounds) for part in parts])),
+        padding_stripped=sum(part.padding_stripped for part in parts),
+        eos_appended=sum(part.eos_appended for part in parts),
+        extras={n: joined([part.extras.get(n) for part in parts], np.float32) for n in names},
+        has_other_mask=any(part.has_other_mask for part in parts),
+    )
 
 
 class _BadRows(Exception):

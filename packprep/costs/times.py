@@ -3,6 +3,7 @@
 import numpy as np
 
 from packprep.costs.model_cost import Costs, Windows
+from packprep.schedule import Schedule
 
 
 def attention(lengths: np.ndarray, windows: Windows = ()) -> np.ndarray:
@@ -14,8 +15,28 @@ def attention(lengths: np.ndarray, windows: Windows = ()) -> np.ndarray:
     return squares
 
 
-def piece_costs(lengths: np.ndarray, costs: Costs) -> np.ndarray:
-    return lengths + attention(lengths, costs.windows) / costs.crossover
+def attention_after(shared: np.ndarray, lengths: np.ndarray, windows: Windows) -> np.ndarray:
+    """Of pieces that also attend to so many slots before them."""
+    return attention(shared + lengths, windows) - attention(shared, windows)
+
+
+def attention_in(schedule: Schedule, windows: Windows, padded: bool = True) -> np.ndarray:
+    """Of each piece, also where that is a bundle or a branch of one."""
+    lengths = schedule.padded_lengths if padded else schedule.lengths
+    if schedule.branches:
+        return attention_after(schedule.branches.shared, lengths, windows)
+    return attention(lengths, windows) if schedule.squares is None else schedule.squares
+
+
+def piece_costs(lengths: np.ndarray, costs: Costs, squares: np.ndarray | None = None) -> np.ndarray:
+    """`squares` is their attention, where the lengths alone do not give it."""
+    squares = attention(lengths, costs.windows) if squares is None else squares
+    return lengths + squares / costs.crossover
+
+
+def useful_costs(schedule: Schedule, costs: Costs) -> np.ndarray:
+    """Of each piece's real tokens."""
+    return piece_costs(schedule.lengths, costs, attention_in(schedule, costs.windows, padded=False))
 
 
 def pack_times(

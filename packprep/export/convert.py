@@ -43,6 +43,14 @@ def export_plan(
             f"{plan.folder}: a plan made with --lengths has no tokens to export. "
             "Plan the corpus itself."
         )
+    unsupervised = manifest.bundles and manifest.bundles.unsupervised(f"{trainer.name}'s")
+    if unsupervised:
+        raise PlanError(f"{plan.folder}: {unsupervised}")
+    if manifest.has_trees:
+        raise PlanError(
+            f"{plan.folder}: its bundles are trees, and {trainer.name}'s format holds only "
+            "unbranched sequences. Plan without --share-prefixes."
+        )
     if manifest.is_weighted:
         raise PlanError(
             f"{plan.folder}: its loss has weights, and {trainer.name}'s format has no place for "
@@ -66,7 +74,7 @@ def _convert(
 ) -> Iterator[pa.RecordBatch]:
     shard.fetch_all()
     for batch in range(len(shard)):
-        packs = shard.rows(batch).schedule
+        packs = replace(shard.rows(batch).schedule, branches=None)  # each is a sample there
         _check_fit(plan, packs, trainer)
         tokens = plan.read_batch(shard, batch)
         advance(packs.packs)

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
+from packprep.branches import is_by_span
 from packprep.corpus.pieces import PieceTokens
 from packprep.ragged import bounds_of, ranges, row_maxima
 from packprep.schedule import Schedule
@@ -15,6 +16,7 @@ def schedule_checksums(
     loss_tokens: np.ndarray,
     plan_id: str,
     piece_weights: np.ndarray | None = None,
+    step_counts: np.ndarray | None = None,
 ) -> np.ndarray:
     """The upper half of each row's checksum: of everything but its tokens.
 
@@ -34,6 +36,11 @@ def schedule_checksums(
     seeds = np.full(packs, int(plan_id, 16), np.uint64)
     if piece_weights is not None:
         seeds = hash_rows(piece_weights, schedule.bounds, seeds)
+    if schedule.branches and step_counts is not None:
+        seeds = hash_rows(step_counts, step_counts.shape[1] * np.arange(packs + 1), seeds)
+        spans = bounds_of(schedule.branches.span_counts)[schedule.bounds]
+        for name, values in schedule.branches.columns().items():
+            seeds = hash_rows(values, spans if is_by_span(name) else schedule.bounds, seeds)
     return hash_rows(table, 4 * bounds, seeds).astype(np.uint32)
 
 

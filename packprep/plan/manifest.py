@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from packprep.branches import LABEL
 from packprep.corpus.reading import CorpusFile, LeftOut, Reading
 from packprep.corpus.samples import WEIGHT
 from packprep.corpus.vocabulary import Needs
@@ -140,6 +141,31 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Bundled:
+    """Of a plan whose pieces are branches."""
+
+    tokens_saved: Count  # by sharing, over all steps
+    parted: Count  # bundles of the corpus whose branches `--overlong split` put in several packs
+    values: list[Annotated[str, msgspec.Meta(pattern=r"\A[a-z_]{1,40}\Z")]]  # their names
+    incomplete: list[str]  # those of them that some branch lacks
+    are_pairs: bool
+    has_repeats: bool  # whether a slot may be a target of several branches
+
+    def unsupervised(self, whose: str) -> str | None:
+        """Why a trainer that learns every target must refuse the plan, if it must."""
+        judged = [name for name in self.values if name in (LABEL, "reward", "advantage")]
+        if not judged:
+            return None
+        what = "preference pairs" if self.are_pairs else f"answers with a {judged[0]}"
+        remedy = "--column chosen" if self.are_pairs else "only the good answers, and no such key"
+        return (
+            f"The plan holds {what}, and {whose} loss would teach every answer as a good one. Use "
+            "TRL's DPOTrainer, KTOTrainer or RewardTrainer, or batch.branch_sums, or plan "
+            f"{remedy}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Manifest:
     plan_id: str
     release: str
@@ -162,6 +188,16 @@ class Manifest:
     shards: list[Shard]
     stage: Stage | None = None
     has_row_weights: bool = False  # whether some row or turn has a weight
+    bundles: Bundled | None = None
+
+    @property
+    def has_trees(self) -> bool:
+        return bool(self.bundles and self.bundles.tokens_saved)
+
+    @property
+    def branch_tokens(self) -> int:
+        """With each shared one counted for every branch."""
+        return self.counts.tokens + (self.bundles.tokens_saved if self.bundles else 0)
 
     @property
     def chain(self) -> list[Link]:
@@ -179,7 +215,8 @@ class Manifest:
     @property
     def is_weighted(self) -> bool:
         """Whether targets differ in how much they count."""
-        return self.has_row_weights or self.settings.loss_mean == "sample"
+        has_repeats = bool(self.bundles and self.bundles.has_repeats)
+        return self.has_row_weights or self.settings.loss_mean == "sample" or has_repeats
 
     @property
     def extra_columns(self) -> tuple[str, ...]:
@@ -188,7 +225,8 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        return FORMAT_VERSION if self.stage or self.is_weighted else PLAIN_VERSION
+        is_plain = not (self.stage or self.is_weighted or self.bundles)
+        return PLAIN_VERSION if is_plain else FORMAT_VERSION
 
     @property
     def stores_tokens(self) -> bool:
@@ -208,7 +246,7 @@ class Manifest:
         for name, value in asdict(replace(self, reading=None)).items():
             stored[_STORED_NAMES.get(name, name)] = value
         if self.format_version == PLAIN_VERSION:
-            del stored["stage"], stored["has_row_weights"]
+            del stored["stage"], stored["has_row_weights"], stored["bundles"]
         stored |= split_later(self.settings.to_json())
         stored["coverage"] = f"{self.coverage:016x}"
         stored["reading"] = self.reading and self.reading.to_json()
@@ -316,6 +354,7 @@ def _defaults(counts: Counts, settings: PlanConfig) -> dict[str, Any]:
     return dict.fromkeys(unknown) | {
         "simulated": None,
         "stage": None,
+        "bundles": None,
         "has_row_weights": False,
         "epoch_steps": [counts.steps],
         "cp_sizes": [settings.cp],
@@ -370,7 +409,7 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
     least = counts.samples or len(manifest.chain) > 0  # a plan may only finish begun samples
     if not 0 < least <= counts.pieces <= counts.tokens <= counts.packs * room:
         yield "its counts of samples, pieces, tokens and packs do not match"
-    if counts.loss_tokens > counts.tokens or counts.filler_packs >= counts.packs:
+    if counts.loss_tokens > manifest.branch_tokens or counts.filler_packs >= counts.packs:
         yield "it counts too many targets or fillers"
     peak = manifest.peak_pieces
     if peak is not None and not 0 < peak <= min(counts.pieces, room):

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from packprep.bundles.wholes import gather
 from packprep.corpus.inputs import place_of
 from packprep.errors import ConfigError
 from packprep.plan.manifest import Manifest
 from packprep.plan.stored import Plan
 from packprep.ragged import bounds_of, row_of
+from packprep.settings.run import Run
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ def origins_of(manifest: Manifest, ids: Sequence[int]) -> list[Origin]:
 def steps_using(plan: Plan, ids: Sequence[int]) -> dict[int, list[int]]:
     """For each id, the step of each piece of that sample, in rising order."""
     used: dict[int, list[int]] = {sample: [] for sample in ids}
-    for part in plan.parts():
+    run = Run.of(plan.manifest.settings)
+    for stored in plan.parts():
+        part = gather(stored, run)
         pieces = np.flatnonzero(np.isin(part.sample_ids, ids))
         steps = part.step[np.searchsorted(part.bounds, pieces, side="right") - 1]
         for sample, step in zip(part.sample_ids[pieces].tolist(), steps.tolist(), strict=True):

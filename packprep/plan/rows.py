@@ -1,24 +1,30 @@
 """The rows of a shard: packs to an Arrow record batch, and back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from packprep.branches import Branches, column_types, is_by_span
 from packprep.corpus.pieces import PieceTokens
 from packprep.plan.checksums import schedule_checksums, token_checksums
-from packprep.ragged import bounds_of, row_maxima
+from packprep.ragged import bounds_of, row_maxima, row_sums
 from packprep.schedule import Schedule
 
 # What a rank needs of every row in a shard, to find its own rows and a step's targets.
 INDEX = ("step", "micro_batch", "rank", "cp_size", "loss_tokens")
 PIECE_WEIGHTS = "piece_weights"
+STEP_COUNTS = "step_bundles", "step_branches"  # over all ranks, in a plan with bundles
 
 
 def shard_schema(
-    token_type: str | None, kept: Sequence[str] = (), has_piece_weights: bool = False
+    token_type: str | None,
+    kept: Sequence[str] = (),
+    has_piece_weights: bool = False,
+    branch_values: Sequence[str] | None = None,
 ) -> pa.Schema:
+    """`branch_values` is None in a plan without bundles."""
     fields = {
         "step": pa.int64(),
         "micro_batch": pa.int32(),
@@ -33,6 +39,10 @@ def shard_schema(
     }
     if has_piece_weights:
         fields[PIECE_WEIGHTS] = pa.list_(pa.float32())
+    if branch_values is not None:
+        fields |= dict.fromkeys(STEP_COUNTS, pa.int32())
+        for name, kind in column_types(branch_values).items():
+            fields[name] = pa.list_(pa.from_numpy_dtype(kind))
     fields["checksum"] = pa.int64()
     if token_type:
         fields["input_ids"] = pa.list_(pa.type_for_alias(token_type))
@@ -73,6 +83,7 @@ class Rows:
     loss_tokens: np.ndarray
     token_checksums: np.ndarray
     piece_weights: np.ndarray | None
+    step_counts: np.ndarray | None  # packs by `STEP_COUNTS`
 
 
 def encode(
@@ -82,10 +93,11 @@ def encode(
     schema: pa.Schema,
     plan_id: str,
     piece_weights: np.ndarray | None = None,
+    step_counts: np.ndarray | None = None,
 ) -> pa.RecordBatch:
     """`tokens` always enter the checksums, and are stored if the schema has their columns."""
     bounds = schedule.bounds
-    checksums = schedule_checksums(schedule, loss_tokens, plan_id, piece_weights)
+    checksums = schedule_checksums(schedule, loss_tokens, plan_id, piece_weights, step_counts)
     checksums = checksums.astype(np.uint64) << 32
     if tokens:
         checksums |= token_checksums(tokens, schedule.lengths, bounds)
@@ -104,6 +116,11 @@ def encode(
     }
     if piece_weights is not None:
         columns[PIECE_WEIGHTS] = list_column(piece_weights, bounds)
+    if schedule.branches and step_counts is not None:
+        columns |= dict(zip(STEP_COUNTS, step_counts.T, strict=True))
+        spans = bounds_of(schedule.branches.span_counts)[bounds]
+        for name, values in schedule.branches.columns().items():
+            columns[name] = list_column(values, spans if is_by_span(name) else bounds)
     if tokens and "input_ids" in schema.names:
         slots = bounds_of(schedule.lengths)[bounds]
         bits = pa.py_buffer(np.packbits(tokens.loss_mask, bitorder="little"))
@@ -139,15 +156,45 @@ def decode(batch: pa.RecordBatch, plan_id: str) -> Rows:
     if PIECE_WEIGHTS in batch.schema.names:
         require(_sizes(batch[PIECE_WEIGHTS]) == pieces, "piece_weights does not match sample_ids")
         weights = _flat(batch[PIECE_WEIGHTS])
-    wanted = schedule_checksums(schedule, loss_tokens, plan_id, weights)
+    step_counts = None
+    if STEP_COUNTS[0] in batch.schema.names:
+        step_counts = np.column_stack([batch[name].to_numpy() for name in STEP_COUNTS])
+        schedule = replace(schedule, branches=_branches(batch, bounds))
+    wanted = schedule_checksums(schedule, loss_tokens, plan_id, weights, step_counts)
     require(checksums >> 32 == wanted, "its checksum does not match")
     longest = row_maxima(schedule.padded_lengths, bounds)
     require(batch["max_seqlen"].to_numpy() == longest, "max_seqlen is wrong")
+    if schedule.branches:
+        _check_trees(schedule, schedule.branches)
     slots = np.diff(bounds_of(schedule.lengths)[bounds])
     for name in token_columns(batch.schema):
         sizes = pieces if _is_by_piece(name) else slots
         require(_sizes(batch[name]) == sizes, f"{name} does not match cu_seqlens")
-    return Rows(schedule, loss_tokens, checksums.astype(np.uint32), weights)
+    return Rows(schedule, loss_tokens, checksums.astype(np.uint32), weights, step_counts)
+
+
+def _branches(batch: pa.RecordBatch, bounds: np.ndarray) -> Branches:
+    names = batch.schema.names
+    names = names[names.index(STEP_COUNTS[-1]) + 1 : names.index("checksum")]
+    for name in names:
+        require(is_by_span(name) | (_sizes(batch[name]) == np.diff(bounds)), f"{name} is cut")
+    branches = Branches.from_columns({name: _flat(batch[name]) for name in names})
+    require(row_sums(branches.span_counts < 0, bounds) == 0, "it has a negative count")
+    for name in filter(is_by_span, names):
+        require(_sizes(batch[name]) == row_sums(branches.span_counts, bounds), f"{name} is cut")
+    return branches
+
+
+def _check_trees(schedule: Schedule, branches: Branches) -> None:
+    """A piece shares less than the whole branch before it, and its spans lie in what it shares."""
+    before = np.append(1, (branches.shared + schedule.lengths)[:-1])
+    before[schedule.bounds[:-1][np.diff(schedule.bounds) > 0]] = 1
+    is_wrong = (branches.shared < 0) | (branches.shared >= before[: len(branches.shared)])
+    pieces = branches.span_pieces
+    starts = branches.span_starts
+    stops = branches.span_stops
+    is_wrong[pieces[(starts < 0) | (starts >= stops) | (stops > branches.shared[pieces])]] = True
+    require(row_sums(is_wrong, schedule.bounds) == 0, "its branches do not form trees")
 
 
 def _is_by_piece(name: str) -> bool:

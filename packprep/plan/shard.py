@@ -158,7 +158,9 @@ class ShardFile:
         self._reader = pa.ipc.open_file(self._mirror.buffer, options=options)
         token_type = manifest.token_type if manifest.stores_tokens else None
         by_sample = manifest.settings.loss_mean == "sample"
-        if self._reader.schema != shard_schema(token_type, manifest.extra_columns, by_sample):
+        values = manifest.bundles.values if manifest.bundles else None
+        schema = shard_schema(token_type, manifest.extra_columns, by_sample, values)
+        if self._reader.schema != schema:
             raise self._bytes.fault("its columns are not this plan's")
         table = self._reader.read_all().select(INDEX)
         table.validate()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -21,12 +21,13 @@ from packprep.plan.rows import INDEX, PIECE_WEIGHTS, encode
 from packprep.plan.sample_means import piece_weights
 from packprep.plan.shuffle import Slices
 from packprep.ragged import bounds_of, row_sums
-from packprep.schedule import Schedule, slice_packs
+from packprep.schedule import Schedule, slice_packs, step_bounds
 from packprep.storage.durable import creating, read_record, size_of, start_writing_out, write_record
 from packprep.storage.files import is_remote
 from packprep.storage.streams import checksum_of
 
 Written = tuple[Shard, int]  # with its number of targets
+_Source = MappedCorpus | PieceTokens | np.ndarray  # of a shard's tokens, once any shuffle has run
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Leftover:
 class ShardTask:
     name: str
     schedule: Schedule
+    in_corpus: Schedule  # the same, unless the corpus numbers the branches of bundles
     batches: list[tuple[int, int]]  # each record batch's first pack, and the one after its last
     schema: pa.Schema
     token_type: str | None
@@ -80,7 +82,7 @@ class ShardTask:
         """
         write = partial(self._write, turn)
         if isinstance(self.tokens, MappedCorpus):
-            shard, targets = self.tokens.steadily(write, self.schedule.sample_ids)
+            shard, targets = self.tokens.steadily(write, self.in_corpus.sample_ids)
         else:
             shard, targets = write()
         write_record(self.leftover().record, {"shard": asdict(shard), "targets": targets})
@@ -112,44 +114,69 @@ class ShardTask:
         )
         return shard, int(loss_tokens.sum())
 
-    def _record_batches(
-        self, whole: MappedCorpus | PieceTokens | np.ndarray
-    ) -> Iterator[pa.RecordBatch]:
+    def _record_batches(self, whole: _Source) -> Iterator[pa.RecordBatch]:
+        schedule = self.schedule
         weights = None
         if PIECE_WEIGHTS in self.schema.names:  # they depend on a whole step, so it is read twice
-            targets = [by_piece for *_, by_piece in self._read(whole, by_piece=True)]
-            weights = piece_weights(self.schedule, np.concatenate(targets))
-        for part, pieces, tokens, targets_by_pack in self._read(whole, by_piece=False):
-            own = None if weights is None else weights[pieces]
-            yield encode(part, targets_by_pack, tokens, self.schema, self.plan_id, own)
-
-    def _read(
-        self, whole: MappedCorpus | PieceTokens | np.ndarray, by_piece: bool
-    ) -> Iterator[tuple[Schedule, slice, PieceTokens | None, np.ndarray]]:
-        """Each record batch's packs, pieces, tokens, and numbers of targets by piece or by pack."""
-        slots = bounds_of(self.schedule.lengths)
-        for start, stop in self.batches:
-            part = slice_packs(self.schedule, start, stop)
-            first, last = self.schedule.bounds[[start, stop]]
-            pieces = slice(first, last)
-            if isinstance(whole, np.ndarray):  # every slot has a target, but a sample's last
-                targets = part.lengths - whole[pieces]
-                yield part, pieces, None, targets if by_piece else row_sums(targets, part.bounds)
-                continue
-            if isinstance(whole, PieceTokens):
-                tokens = slice_tokens(whole, pieces, slice(slots[first], slots[last]))
+            targets = [self._targets_by_piece(whole, span) for span in self.batches]
+            weights = piece_weights(schedule, np.concatenate(targets))
+            schedule = _with_weighted_spans(schedule, weights)
+        counts = _step_counts(schedule) if schedule.branches else None
+        for span in self.batches:
+            part = slice_packs(schedule, *span)
+            tokens = self._read(whole, span)
+            if tokens is None:
+                by_pack = row_sums(self._targets_by_piece(whole, span), part.bounds)
             else:
-                tokens = whole.read(
-                    part.sample_ids, part.sample_offsets, part.lengths, self.token_type
-                )
-            starts = bounds_of(part.lengths)
-            if by_piece:
-                yield part, pieces, tokens, row_sums(tokens.loss_mask, starts)
-                continue
-            # Counting pack by pack is several times faster than summing flags with `row_sums`.
-            packs = pairwise(starts[part.bounds].tolist())
-            counts = [np.count_nonzero(tokens.loss_mask[a:b]) for a, b in packs]
-            yield part, pieces, tokens, np.array(counts)
+                by_pack = _targets_by_pack(part, tokens)
+            own_weights = None if weights is None else weights[self._pieces(span)]
+            own_counts = None if counts is None else counts[slice(*span)]
+            yield encode(part, by_pack, tokens, self.schema, self.plan_id, own_weights, own_counts)
+
+    def _pieces(self, span: tuple[int, int]) -> slice:
+        return slice(*self.schedule.bounds[list(span)])
+
+    def _read(self, whole: _Source, span: tuple[int, int]) -> PieceTokens | None:
+        """Of one record batch."""
+        pieces = self._pieces(span)
+        where = self.in_corpus
+        if isinstance(whole, MappedCorpus):
+            columns = where.sample_ids[pieces], where.sample_offsets[pieces], where.lengths[pieces]
+            return whole.read(*columns, self.token_type)
+        if isinstance(whole, np.ndarray):
+            return None
+        first = int(where.lengths[: pieces.start].sum(dtype=np.int64))
+        return slice_tokens(whole, pieces, slice(first, first + int(where.lengths[pieces].sum())))
+
+    def _targets_by_piece(self, whole: _Source, span: tuple[int, int]) -> np.ndarray:
+        part = slice_packs(self.schedule, *span)
+        tokens = self._read(whole, span)
+        if tokens is None:  # every slot has a target, but a sample's last
+            return part.lengths - np.asarray(whole)[self._pieces(span)]
+        own = row_sums(tokens.loss_mask, bounds_of(part.lengths))
+        return own + part.branches.shared_targets() if part.branches else own
+
+
+def _targets_by_pack(part: Schedule, tokens: PieceTokens) -> np.ndarray:
+    """Counting pack by pack is several times faster than summing flags with `row_sums`."""
+    packs = pairwise(bounds_of(part.lengths)[part.bounds].tolist())
+    own = np.array([np.count_nonzero(tokens.loss_mask[a:b]) for a, b in packs])
+    return own + row_sums(part.branches.shared_targets(), part.bounds) if part.branches else own
+
+
+def _with_weighted_spans(schedule: Schedule, weights: np.ndarray) -> Schedule:
+    branches = schedule.branches
+    if branches is None:
+        return schedule
+    weighted = branches.span_weights * weights[branches.span_pieces]
+    return replace(schedule, branches=replace(branches, span_weights=weighted))
+
+
+def _step_counts(schedule: Schedule) -> np.ndarray:
+    """For each pack, its step's bundles and branches. A parted bundle counts where it starts."""
+    bounds = schedule.bounds[step_bounds(schedule)]
+    by_step = np.column_stack([row_sums(schedule.sample_offsets == 0, bounds), np.diff(bounds)])
+    return by_step.astype(np.int32)[schedule.step - schedule.step[0]]
 
 
 class _Hashing:

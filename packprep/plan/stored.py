@@ -18,7 +18,7 @@ from packprep.plan.indexed import open_corpus
 from packprep.plan.manifest import damaged, read_manifest, unreachable
 from packprep.plan.shard import ShardFile
 from packprep.ragged import bounds_of, ranges, row_sums
-from packprep.schedule import Schedule, join_schedules, select_packs
+from packprep.schedule import Schedule, join_schedules, select_packs, step_bounds
 from packprep.storage.durable import names_in
 from packprep.storage.files import is_remote, locate
 from packprep.storage.names import PACKS
@@ -35,6 +35,7 @@ class StoredStep:
     shard: ShardFile
     rows: np.ndarray  # of each pack, in the shard
     piece_weights: np.ndarray | None
+    step_counts: list[list[int]] | None  # by step: its bundles and branches, over all ranks
 
     def loss_mask(self, pieces: np.ndarray) -> np.ndarray:
         """Of some pieces, in a plan that stores it."""
@@ -126,6 +127,7 @@ class Plan:
         parts = []
         checksums = []
         weights = []
+        counts = []
         for number, checked in zip(numbers, shard.rows_of(numbers), strict=True):
             places = rows[batch_of_row == number] - shard.batch_bounds[number]
             parts.append(select_packs(checked.schedule, places))
@@ -133,14 +135,18 @@ class Plan:
             if checked.piece_weights is not None:
                 pieces = ranges(checked.schedule.bounds[places], np.diff(parts[-1].bounds))
                 weights.append(checked.piece_weights[pieces])
+            if checked.step_counts is not None:
+                counts.append(checked.step_counts[places])
+        schedule = parts[0] if len(parts) == 1 else join_schedules(parts)
         return StoredStep(
-            schedule=parts[0] if len(parts) == 1 else join_schedules(parts),
+            schedule=schedule,
             loss_tokens=loss_tokens[packs],
             step_loss_tokens=row_sums(loss_tokens, bounds - bounds[0]).tolist(),
             token_checksums=np.concatenate(checksums),
             shard=shard,
             rows=rows,
             piece_weights=np.concatenate(weights) if weights else None,
+            step_counts=np.vstack(counts)[step_bounds(schedule)[:-1]].tolist() if counts else None,
         )
 
     def read_packs(self, stored: StoredStep, packs: np.ndarray) -> PieceTokens:

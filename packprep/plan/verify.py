@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from packprep.bundles.wholes import whole_bounds
 from packprep.corpus.pieces import PieceTokens
 from packprep.corpus.samples import IGNORE
 from packprep.plan.checksums import coverage
@@ -72,9 +73,11 @@ def _check_sizes(part: Schedule, config: PlanConfig) -> None:
         unaligned = row_sums(padded % by_piece, part.bounds) > 0
         require(other | ~unaligned, f"a piece is not aligned to {by_piece}")
     every_piece((real > 0) & (real <= padded), "a piece is empty, or longer than its padded length")
-    every_piece(real <= config.longest_piece, "a piece is longer than --max-sample-len")
+    whole = real + part.branches.shared if part.branches else real
+    every_piece(whole <= config.longest_piece, "a piece is longer than --max-sample-len")
     if config.max_samples_per_pack:
-        within = np.diff(part.bounds) <= config.max_samples_per_pack
+        bounds = np.searchsorted(whole_bounds(part), part.bounds) if part.branches else part.bounds
+        within = np.diff(bounds) <= config.max_samples_per_pack
         require(within, "it has more pieces than --max-samples-per-pack")
 
 
@@ -91,6 +94,8 @@ def _check_targets(rows: Rows, tokens: PieceTokens) -> None:
     part = rows.schedule
     slots = bounds_of(part.lengths)
     counted = row_sums(tokens.loss_mask, slots[part.bounds])
+    if part.branches:
+        counted += row_sums(part.branches.shared_targets(), part.bounds)
     require(counted == rows.loss_tokens, "loss_tokens does not match loss_mask")
     differs = tokens.loss_mask[slots[1:] - 1] != (tokens.last_labels != IGNORE)
     require(row_sums(differs, part.bounds) == 0, "last_labels does not match loss_mask")

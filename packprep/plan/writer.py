@@ -11,6 +11,7 @@ from threading import Semaphore
 
 import numpy as np
 
+from packprep.bundles.fitting import Fitted
 from packprep.corpus.mapped import MappedCorpus
 from packprep.corpus.samples import WEIGHT
 from packprep.plan.folder import new_shards
@@ -47,6 +48,7 @@ class Contents:
     steps_after: dict[int, int] = field(default_factory=dict)  # so many pieces, at a part's end
     cp_sizes: set[int] = field(default_factory=set)
     peak_pieces: int = 0
+    tokens_saved: int = 0
 
     def add(self, part: Schedule) -> None:
         sizes = np.diff(part.bounds)
@@ -56,6 +58,8 @@ class Contents:
         )
         self.steps_after[self.sums["pieces"]] = self.sums["steps"]
         self.cp_sizes.update(np.flatnonzero(np.bincount(part.cp_size)).tolist())
+        if part.branches:
+            self.tokens_saved += int(part.branches.shared.sum(dtype=np.int64))
         self.peak_pieces = max(self.peak_pieces, int(sizes.max()))
 
     def epoch_steps(self, epochs: int) -> list[int]:
@@ -73,6 +77,7 @@ class Writer:
     token_type: str | None
     has_row_weights: bool
     sample_lengths: np.ndarray
+    fitted: Fitted | None
     seeks_are_cheap: bool
     workers: Workers
 
@@ -124,7 +129,7 @@ class Writer:
             if not any(is_due):
                 return list(adopted.values())
             tokens = sum(compress(sizes, is_due))
-            shards = (task.schedule for task in compress(spool, is_due))
+            shards = (task.in_corpus for task in compress(spool, is_due))
             with progress("Shuffling", "tokens", tokens * passes(sum(is_due))) as advance:
                 spilled = shuffle(shards, corpus, self.token_type, folder, self.workers, advance)
             pairs = zip(compress(spool, is_due), spilled, strict=True)
@@ -151,7 +156,8 @@ class Writer:
     ) -> Iterator[ShardTask]:
         stored = None if self.config.index_only else self.token_type
         extras = self.config.keep_columns + (WEIGHT,) * self.has_row_weights
-        schema = shard_schema(stored, extras, self.config.loss_mean == "sample")
+        values = list(self.fitted.table.branches.values) if self.fitted else None
+        schema = shard_schema(stored, extras, self.config.loss_mean == "sample", values)
         number = 0
         for part in parts:
             contents.add(part)
@@ -166,6 +172,7 @@ class Writer:
                 yield ShardTask(
                     name=_name(self.plan_id, number),
                     schedule=schedule,
+                    in_corpus=self.fitted.in_corpus(schedule) if self.fitted else schedule,
                     batches=list(runs(places[start : stop + 1], BATCH_SIZE)),
                     schema=schema,
                     token_type=self.token_type,

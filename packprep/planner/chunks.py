@@ -40,13 +40,14 @@ def count_chunks(lengths: np.ndarray, run: Run) -> int:
 
 def draw_chunks(lengths: np.ndarray, count: int, run: Run) -> Iterator[Chunk]:
     """Fair samples of the whole corpus, or with `no_shuffle` runs of it. Ids rise in each."""
+    light = replace(run, parts=None)  # a chunk may go to a cluster, and its pieces have their own
     if count == 1:
-        yield Chunk(cut_pieces(lengths, None, run), run, True)
+        yield Chunk(cut_pieces(lengths, None, run), light, True)
         return
     seeds = stream(run.seed, Purpose.CHUNK_SEEDS).random_raw(count).tolist()
     for number, seed in enumerate(seeds):
         pieces = cut_pieces(lengths, _samples_of(number, count, len(lengths), run), run)
-        yield Chunk(pieces, replace(run, seed=seed), number == count - 1)
+        yield Chunk(pieces, replace(light, seed=seed), number == count - 1)
 
 
 def _samples_of(number: int, count: int, samples: int, run: Run) -> np.ndarray:

@@ -65,7 +65,7 @@ def _parts(
         if not run.steps.chooses_samples:
             parts = ((part, True) for part in plan_sample_count(chunks, workers, executor))
         else:
-            parts = plan_token_budget(chunks, count, seeded, workers, executor)
+            parts = plan_token_budget(chunks, count, replace(seeded, parts=None), workers, executor)
         for part, within_limit in parts:
             if warn and not within_limit:
                 warn = not warn_of_drift(part, run)

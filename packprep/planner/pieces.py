@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from packprep.branches import Parts
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import ranges
 from packprep.schedule import Schedule, check_range
@@ -21,6 +22,7 @@ class Pieces:
     lengths: np.ndarray
     sample_ids: np.ndarray | None = None
     sample_offsets: np.ndarray | None = None
+    squares: np.ndarray | None = None  # their attention, if they are bundles
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -35,10 +37,12 @@ class Pieces:
             np.zeros(len(part), np.int64) if part.sample_offsets is None else part.sample_offsets
             for part in parts
         ]
+        squares = [part.squares for part in parts if part.squares is not None]
         return Pieces(
             np.concatenate([part.lengths for part in parts]),
             np.concatenate([part.sample_ids for part in parts]),
             np.concatenate(offsets) if is_split else None,
+            np.concatenate(squares) if squares else None,
         )
 
     def take(self, chosen: np.ndarray) -> "Pieces":
@@ -46,6 +50,7 @@ class Pieces:
             self.lengths[chosen],
             chosen if self.sample_ids is None else self.sample_ids[chosen],
             None if self.sample_offsets is None else self.sample_offsets[chosen],
+            None if self.squares is None else self.squares[chosen],
         )
 
     def sample_bounds(self, samples: int) -> np.ndarray:
@@ -61,13 +66,15 @@ class Pieces:
             schedule = replace(schedule, sample_ids=self.sample_ids[pieces])
         if self.sample_offsets is not None:
             schedule = replace(schedule, sample_offsets=self.sample_offsets[pieces])
+        if self.squares is not None:
+            schedule = replace(schedule, squares=self.squares[pieces])
         return schedule
 
 
 def kept_lengths(lengths: np.ndarray, run: Run) -> np.ndarray:
     """How many of each sample's tokens, from its start, the plan must hold."""
     limit = run.longest_piece
-    if run.overlong == "split" or lengths.max(initial=0) <= limit:
+    if run.parts or run.overlong == "split" or lengths.max(initial=0) <= limit:
         return lengths
     if run.overlong == "truncate":
         return np.minimum(lengths, limit)
@@ -89,6 +96,8 @@ def kept_lengths(lengths: np.ndarray, run: Run) -> np.ndarray:
 
 def count_pieces(lengths: np.ndarray, run: Run) -> tuple[int, int]:
     """The pieces and the tokens to plan, if the corpus can be planned. It makes no large array."""
+    if run.parts:
+        return int(run.parts.counts @ (lengths > 0)), int(lengths.sum(dtype=np.int64))
     limit = run.longest_piece
     pieces = 0
     tokens = 0
@@ -118,6 +127,8 @@ def count_pieces(lengths: np.ndarray, run: Run) -> tuple[int, int]:
 def cut_pieces(lengths: np.ndarray, samples: np.ndarray | None, run: Run) -> Pieces:
     """The pieces of these samples, or of all."""
     kept = kept_lengths(lengths if samples is None else lengths[samples], run)
+    if run.parts:
+        return _parts_as_pieces(run.parts, kept > 0, samples)
     limit = run.longest_piece
     if run.overlong == "split" and kept.max(initial=0) > limit:
         counts = -(-kept // limit)
@@ -127,6 +138,23 @@ def cut_pieces(lengths: np.ndarray, samples: np.ndarray | None, run: Run) -> Pie
         return Pieces(cut, origins if samples is None else samples[origins], offsets)
     pieces = Pieces(np.ascontiguousarray(kept, np.int32), samples)
     return pieces if pieces.lengths.min(initial=1) else pieces.take(np.flatnonzero(kept))
+
+
+def count_by_sample(lengths: np.ndarray, samples: np.ndarray, run: Run) -> np.ndarray:
+    """The pieces of each of these samples. `lengths` are those that are kept, of all samples."""
+    return run.parts.counts[samples] if run.parts else -(-lengths[samples] // run.longest_piece)
+
+
+def _parts_as_pieces(parts: Parts, is_wanted: np.ndarray, samples: np.ndarray | None) -> Pieces:
+    if samples is None and len(parts.sizes) == len(is_wanted) and is_wanted.all():
+        is_each_whole = np.array_equal(parts.firsts, np.arange(len(is_wanted)))
+        if is_each_whole and parts.counts.max() == 1:
+            return Pieces(parts.sizes, squares=parts.squares)
+    ids = np.flatnonzero(is_wanted) if samples is None else samples[is_wanted]
+    counts = parts.counts[ids]
+    chosen = ranges(parts.firsts[ids], counts)
+    offsets = parts.offsets[chosen].astype(np.int64) if len(chosen) > len(ids) else None
+    return Pieces(parts.sizes[chosen], np.repeat(ids, counts), offsets, parts.squares[chosen])
 
 
 def checked_lengths(lengths: object) -> np.ndarray:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from packprep.bundles.given import are_bundles, fit_given
 from packprep.planner.backlog import Backlog
 from packprep.planner.blend import plan_blend
 from packprep.planner.epochs import refuse_blend, schedule_parts
@@ -18,14 +20,26 @@ from packprep.settings.run import Run
 
 
 def make_schedule(
-    lengths: np.ndarray | Sequence[int], config: PlanConfig, *, workers: int | None = None
+    lengths: np.ndarray | Sequence[Any], config: PlanConfig, *, workers: int | None = None
 ) -> Schedule:
     """Plan a run over samples of these lengths. Sample i has length `lengths[i]`.
+
+    A sample may be a bundle: a list of its branches' lengths, or of their token ids, which
+    `share_prefixes` needs. Then all must be, and each branch becomes a piece.
 
     Samples of length 0 are left out. The result does not depend on `workers`.
     """
     run = Run.of(ready_to_plan(config))
-    config.refuse_any(("after", "holdout"), "needs a corpus. Leave it out, or call make_plan")
+    need_corpus = "after", "holdout", "bundle_by"
+    config.refuse_any(need_corpus, "needs a corpus. Leave it out, or call make_plan")
+    if not are_bundles(lengths):
+        config.refuse_any(["share_prefixes"], "needs bundles of token ids. Leave it out")
+        return _schedule(lengths, run, workers)
+    fitted = fit_given(lengths, run)
+    return fitted.expand(_schedule(fitted.lengths, replace(run, parts=fitted.parts), workers))
+
+
+def _schedule(lengths: np.ndarray | Sequence[int], run: Run, workers: int | None) -> Schedule:
     if run.ramp:
         refuse_blend(run)
         lengths = checked_lengths(lengths)

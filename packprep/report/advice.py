@@ -55,7 +55,7 @@ def advise(stats: Stats, survey: Survey) -> list[Advice]:
     if not remedies:
         return []
     workload = Workload(survey)
-    gap = workload.time / workload.ideal_time(survey.run) - 1
+    gap = workload.time / workload.ideal_time(survey.like_its_pieces(survey.run)) - 1
     advice = []
     for remedy in remedies:
         settings = dict(remedy.settings)
@@ -68,7 +68,8 @@ def advise(stats: Stats, survey: Survey) -> list[Advice]:
             continue
         if lacking_gib(advised) > lacking_gib(config):
             continue
-        time = workload.ideal_time(Run.of(advised)) * (1 + gap * (1 - remedy.closes_gap))
+        ideal = workload.ideal_time(survey.like_its_pieces(Run.of(advised)))
+        time = ideal * (1 + gap * (1 - remedy.closes_gap))
         gain = workload.time / time / (1 - remedy.saves_drift * stats.drift_cost) - 1
         flags = " ".join(flag(k) if v is True else f"{flag(k)} {v}" for k, v in settings.items())
         if gain >= NOTABLE:
@@ -122,7 +123,7 @@ def _can_regroup(survey: Survey) -> bool:
     config = survey.config
     on_each_rank = survey.tokens / survey.waves / config.ranks
     roomy = on_each_rank >= _ROOMY * max(config.pad_multiple, _USUAL_PADDING)
-    return roomy and not config.dynamic_cp and not config.max_samples_per_pack
+    return roomy and not (config.dynamic_cp or config.max_samples_per_pack or survey.has_bundles)
 
 
 def _cause_of_waiting(stats: Stats, config: PlanConfig) -> str:
@@ -149,7 +150,8 @@ def _against_waiting(cause: str, survey: Survey) -> Iterator[_Remedy]:
     elif config.waves and survey.steps_per_epoch >= wider:
         price = "Samples move further from their place."
         yield _Remedy(cause, {"window": wider}, price, closes_gap=0.7)
-    if config.overlong in ("error", "split"):  # else splitting would bring back lost tokens
+    # Under another policy, splitting would bring back lost tokens.
+    if config.overlong in ("error", "split") and not survey.has_bundles:
         longer = survey.pieces_by_length.sum() - np.cumsum(survey.pieces_by_length)
         limit = int(np.argmax(longer <= _FEW * longer[0]))
         limit += -limit % 2 ** max(limit.bit_length() - 4, 0)  # a round number

@@ -70,6 +70,7 @@ def plan_figures(manifest: Manifest) -> dict[str, Any]:
         "crossover": manifest.settings.crossover,
         "gains": gains(manifest.simulated) if manifest.simulated else {},
         **(expected.figures() if expected else {}),
+        **({"tokens_saved": manifest.bundles.tokens_saved} if manifest.bundles else {}),
     }
 
 

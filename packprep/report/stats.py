@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from packprep.bundles.wholes import gather
 from packprep.plan.stored import Plan
 from packprep.report.sources import SourceStats
 from packprep.report.survey import StepStats, Survey
 from packprep.schedule import Schedule, step_bounds
 from packprep.settings.config import PlanConfig
+from packprep.settings.run import Run
 from packprep.simulation.bound import least_time, least_time_in_steps
 from packprep.simulation.drift import drift_of_steps, drift_of_stream
 from packprep.simulation.simulator import Waves, pipeline_ends
@@ -74,7 +76,7 @@ class Stats:
 def measure(schedule: Schedule, config: PlanConfig) -> Stats:
     survey = Survey(config, schedule.steps, len(schedule.lengths))
     survey.add(schedule)
-    return stats_of(survey, drift_of_steps(*_steps(schedule)))
+    return stats_of(survey, drift_of_steps(*_steps(schedule, survey.run)))
 
 
 def measure_plan(plan: Plan) -> tuple[Stats, Survey]:
@@ -88,13 +90,29 @@ def measure_plan(plan: Plan) -> tuple[Stats, Survey]:
     excerpt = survey.excerpt
     if len(excerpt.steps) == counts.steps:
         return stats_of(survey, drift_of_steps(excerpt.lengths, excerpt.bounds)), survey
-    parts = map(_steps, plan.parts())
+    parts = (_steps(part, survey.run) for part in plan.parts())
     drifts = drift_of_stream(parts, survey.pieces_by_length, excerpt.lengths, excerpt.bounds)
     return stats_of(survey, drifts), survey
 
 
-def _steps(schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
-    return schedule.lengths, schedule.bounds[step_bounds(schedule)]
+def _steps(schedule: Schedule, run: Run) -> tuple[np.ndarray, np.ndarray]:
+    wholes = gather(schedule, run)
+    return wholes.lengths, wholes.bounds[step_bounds(wholes)]
+
+
+def _lower_bound(survey: Survey) -> float:
+    config = survey.config
+    run = survey.bounding_run
+    bound = survey.step_bound
+    if not config.global_batch_size:  # a step can have any of its epoch's pieces
+        bound = least_time(survey.pieces_by_length // survey.epochs, run) * survey.epochs
+        if config.pp > 1 and not config.ramp_up:
+            bound = max(bound, least_time_in_steps(survey.pieces_by_length, survey.steps, run))
+    if survey.has_bundles:  # the mean device's work, which that run counts too low
+        waves = survey.tokens / config.capacity / config.dp
+        mean_work = survey.useful_work / config.ranks + waves * config.launch_cost
+        bound = max(bound, mean_work / config.pp)
+    return bound
 
 
 def stats_of(survey: Survey, drifts: tuple[float, float]) -> Stats:
@@ -102,13 +120,7 @@ def stats_of(survey: Survey, drifts: tuple[float, float]) -> Stats:
     tokens = survey.tokens
     shares = _time_shares(survey)
     loads = survey.rank_work / survey.rank_work.mean()
-    bound = survey.step_bound
-    if not config.global_batch_size:  # a step can have any of its epoch's pieces
-        by_length = survey.pieces_by_length // survey.epochs
-        bound = least_time(by_length, survey.run) * survey.epochs
-        if config.pp > 1 and not config.ramp_up:
-            whole_run = least_time_in_steps(survey.pieces_by_length, survey.steps, survey.run)
-            bound = max(bound, whole_run)
+    bound = _lower_bound(survey)
     return Stats(
         fill=tokens / (survey.waves * config.dp * config.seq_len),
         padding=1 - tokens / survey.padded_tokens,

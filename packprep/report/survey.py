@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from packprep.costs.times import attention, piece_costs
+from packprep.bundles.wholes import gather
+from packprep.costs.times import attention, attention_in, useful_costs
 from packprep.plan.manifest import Source
 from packprep.ragged import bounds_of, ranges, row_sums, runs
 from packprep.report.sources import SourceTally
@@ -65,7 +66,7 @@ class Survey:
     """Sums over the steps that it is given. Work is in tokens, over all ranks and stages.
 
     `steps` and `pieces` say how many will come. They make up the whole run, or else `epochs` says
-    how many epochs they stand for.
+    how many epochs they stand for. In lengths and their mix, a bundle counts as one piece.
     """
 
     def __init__(
@@ -83,8 +84,12 @@ class Survey:
         self.epochs = 1 if config.after else epochs or config.epochs  # as far as they are alike
         self.source_tally = SourceTally(sources, config)
         self.pieces_by_length = np.zeros(1, np.int64)
-        self.waves = self.padded_tokens = self.peak_tokens_per_rank = 0
-        self.time = self.bubble = self.padded_work = 0.0
+        self.waves = self.tokens = self.padded_tokens = self.peak_tokens_per_rank = 0
+        self.time = self.bubble = self.useful_work = self.padded_work = 0.0
+        self.has_bundles = False
+        # The attention of bundles, as a share of that of flat samples of their sizes.
+        self._least_attention = 1.0
+        self._attention_sums = np.zeros(2)
         self.step_bound = 0.0  # on the time, if each step must keep its pieces
         self.rank_work = np.zeros(config.ranks)
         self.tokens_by_cp_size: Counter[int] = Counter()
@@ -121,27 +126,34 @@ class Survey:
     def longest(self) -> int:
         return len(self.pieces_by_length) - 1
 
-    @cached_property
-    def tokens(self) -> int:
-        return int(self.pieces_by_length @ np.arange(len(self.pieces_by_length)))
+    @property
+    def bounding_run(self) -> Run:
+        """One in which no piece, taken as a flat sample, costs more than it does."""
+        return self.run.with_attention_times(self._least_attention)
 
-    @cached_property
-    def useful_work(self) -> float:
-        lengths = np.flatnonzero(self.pieces_by_length)
-        return float((piece_costs(lengths, self.run.costs) * self.pieces_by_length[lengths]).sum())
+    def like_its_pieces(self, run: Run) -> Run:
+        """One in which pieces, taken as flat samples, cost about what they do."""
+        if not self.has_bundles:
+            return run
+        own, as_flat = self._attention_sums
+        return replace(run.with_attention_times(own / as_flat), max_sample_len=None)
 
-    def _add(self, part: Schedule) -> None:
+    def _add(self, branches: Schedule) -> None:
         config = self.config
-        timing = simulate(part, self.run)
+        timing = simulate(branches, self.run)
+        part = gather(branches, self.run)
+        if part.squares is not None:
+            self._add_bundles(part.squares, attention(part.lengths, config.sliding_windows))
         bounds = part.bounds[step_bounds(part)]
         steps = np.arange(len(timing.steps)) + self._steps_done
         busy = np.add.reduceat(timing.busy.mean(axis=1), timing.wave_bounds[:-1])
         balance = busy / config.pp / timing.steps
         self._steps_done += len(steps)
-        self._add_tokens(part)
+        self._add_lengths(part.lengths)
+        self._add_tokens(branches)
         self._add_times(steps, timing)
         if config.global_batch_size:
-            self.step_bound += float(least_times(part.lengths, bounds, self.run).sum())
+            self.step_bound += float(least_times(part.lengths, bounds, self.bounding_run).sum())
         for i in np.argsort(balance, kind="stable")[:WORST_STEPS]:
             lengths = part.lengths[bounds[i] : bounds[i + 1]]
             step = StepStats(
@@ -164,13 +176,22 @@ class Survey:
         by_step = (values[kept] for values in (steps, timing.steps, balance, sizes))
         self._kept.append((*by_step, part.lengths[pieces], sources[pieces], pack_times.ravel()))
 
-    def _add_tokens(self, part: Schedule) -> None:
-        counts = np.bincount(part.lengths)
+    def _add_bundles(self, squares: np.ndarray, as_flat: np.ndarray) -> None:
+        self.has_bundles = True
+        self._least_attention = min(self._least_attention, float((squares / as_flat).min()))
+        self._attention_sums += squares.sum(dtype=float), as_flat.sum(dtype=float)
+
+    def _add_lengths(self, lengths: np.ndarray) -> None:
+        counts = np.bincount(lengths)
         if len(counts) > len(self.pieces_by_length):
             counts, self.pieces_by_length = self.pieces_by_length, counts
         self.pieces_by_length[: len(counts)] += counts
+
+    def _add_tokens(self, part: Schedule) -> None:
         padded = row_sums(part.padded_lengths, part.bounds)
-        squares = attention(part.padded_lengths, self.config.sliding_windows).sum(dtype=float)
+        squares = attention_in(part, self.config.sliding_windows).sum(dtype=float)
+        self.tokens += int(part.lengths.sum(dtype=np.int64))
+        self.useful_work += float(useful_costs(part, self.run.costs).sum())
         self.padded_tokens += int(padded.sum())
         self.padded_work += float(padded.sum() + squares / self.config.crossover)
         peak = int((padded // part.cp_size).max())

@@ -11,11 +11,13 @@ from operator import call
 
 import numpy as np
 
-from packprep.costs.times import output_times, pack_times, piece_costs
+from packprep.bundles.wholes import gather
+from packprep.costs.times import output_times, pack_times, useful_costs
 from packprep.plan.manifest import Simulated
 from packprep.planner.baselines.best_fit import pack_by_best_fit
 from packprep.planner.baselines.in_order import in_equal_groups, pack_in_order
 from packprep.planner.baselines.verl import verl_partition
+from packprep.planner.pieces import Pieces
 from packprep.planner.sample_count.placement import Batches, Scheduler
 from packprep.planner.sample_count.reference import dp_balanced
 from packprep.planner.sample_count.schedulers import schedule_steps
@@ -53,7 +55,8 @@ class Tally:
         slices = (slice_packs(part, firsts[start], firsts[stop]) for start, stop in spans)
         tasks: list[Callable[[], dict[str, float]]] = []
         if not self._run.steps.samples:
-            tasks = [partial(_packed_again, name, part, self._run) for name in _PACKERS]
+            wholes = gather(part, self._run)
+            tasks = [partial(_packed_again, name, wholes, self._run) for name in _PACKERS]
         tasks += [partial(_times_of_steps, steps, self._run) for steps in slices]
         workers = self._workers if len(part.lengths) > _AT_ONCE else 1
         for sums in run_tasks(call, tasks, workers):
@@ -86,11 +89,13 @@ def _times_of_steps(steps: Schedule, run: Run) -> dict[str, float]:
     sums = {
         "time": float(timing.steps.sum()),
         "busy": float(timing.busy.sum()) / devices,
-        "useful": float(piece_costs(steps.lengths, run.costs).sum()) / devices,
+        "useful": float(useful_costs(steps, run.costs).sum()) / devices,
         "tokens": float((row_sums(steps.padded_lengths, steps.bounds) // steps.cp_size).max()),
     }
     if run.steps.samples:
-        batches = Batches(_in_first_order(steps, run), steps.bounds[step_bounds(steps)])
+        wholes = gather(steps, run)
+        pieces = Pieces(wholes.lengths, squares=wholes.squares).take(_first_order(wholes, run))
+        batches = Batches(pieces.lengths, wholes.bounds[step_bounds(wholes)], None, pieces.squares)
         sums |= {name: _placed_again(batches, rule, run) for name, rule in _SCHEDULERS.items()}
     return sums
 
@@ -113,8 +118,11 @@ def _packed_again(name: str, part: Schedule, run: Run) -> dict[str, float]:
     """It makes no schedule, whose columns would take several times the memory."""
     run = run.with_steps(waves=int(part.micro_batch.max()) + 1)  # fewer in a ramp
     run = in_equal_groups(run, int(part.lengths.max()))
-    lengths = _in_first_order(part, run) if run.steps.no_shuffle else part.lengths
-    tokens, squares = _PACKERS[name](lengths, run).loads(run)
+    pieces = Pieces(part.lengths, squares=part.squares)
+    if run.steps.no_shuffle:
+        pieces = pieces.take(_first_order(part, run))
+    run = run.of_pieces(pieces.lengths, pieces.squares)
+    tokens, squares = _PACKERS[name](pieces.lengths, run).loads(run)
     grid = run.grid
     times = (
         pack_times(tokens, squares, grid.cp, run.costs),
@@ -125,10 +133,10 @@ def _packed_again(name: str, part: Schedule, run: Run) -> dict[str, float]:
     return {name: float(step_times(lanes, wave_bounds, run)[0].sum())}
 
 
-def _in_first_order(steps: Schedule, run: Run) -> np.ndarray:
-    """The lengths. A pack lists its pieces in an order that the planner chose, which is undone."""
+def _first_order(steps: Schedule, run: Run) -> np.ndarray:
+    """A pack lists its pieces in an order that the planner chose, which this one undoes."""
     step = np.repeat(steps.step, np.diff(steps.bounds))
     if run.steps.no_shuffle:
-        return steps.lengths[np.lexsort((steps.sample_offsets, steps.sample_ids, step))]
+        return np.lexsort((steps.sample_offsets, steps.sample_ids, step))
     order = permutation(len(step), stream(run.seed, Purpose.IN_ORDER))
-    return steps.lengths[order[np.argsort(step[order], kind="stable")]]
+    return order[np.argsort(step[order], kind="stable")]

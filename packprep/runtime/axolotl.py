@@ -59,9 +59,10 @@ class PlanPlugin(BasePlugin):
 
     def load_datasets(self, cfg: Any, preprocess: bool = False) -> Any:
         from axolotl.common.datasets import TrainDatasetMeta, load_datasets
-        from datasets import Dataset
 
-        unused = Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]})
+        from packprep.runtime.hf.planned import stand_in_dataset
+
+        unused = stand_in_dataset()
         evaluation = unused if cfg.packprep_eval_plan else None
         if cfg.test_datasets and not cfg.packprep_eval_plan:
             evaluation = load_datasets(cfg=cfg).eval_dataset

@@ -111,6 +111,7 @@ class _Evaluation(Callback):
     """Logs `val_loss`, and `val_loss/SOURCE`."""
 
     def __init__(self, reader: PackedReader) -> None:
+        refuse(reader.setup.supervised_conflicts("the trainer's"))
         self.reader = reader
         self.batches: deque[Batch] = deque()  # that Lightning has fetched, and not yet run
         self._losses = SourceLosses(reader)

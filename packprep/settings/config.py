@@ -29,7 +29,7 @@ from packprep.settings.plan_fields import (
     PlanFields,
 )
 from packprep.settings.ramp import parse_ramp, ramp_text
-from packprep.settings.scan_config import INT32_MAX, invalid, is_number
+from packprep.settings.scan_config import INT32_MAX, invalid, is_number, without_unset
 
 IDLE_EXCHANGE = "--cp-exchange has no effect without --cp or --dynamic-cp."
 
@@ -62,7 +62,10 @@ _COST_RANGES = {
     "cp_exchange": (0, 1e3),
     "output_share": (0, 1),
 }
-_SWITCHES = "sequence_parallel", "dynamic_cp", "no_shuffle", "lengths", "index_only", "recompute"
+_SWITCHES = (
+    *("sequence_parallel", "dynamic_cp", "no_shuffle", "lengths", "index_only", "recompute"),
+    "share_prefixes",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +109,7 @@ class PlanConfig(PlanFields):
         return self.cp == 1 and not self.dynamic_cp and self.cp_exchange not in usual
 
     def to_json(self) -> dict[str, Any]:
-        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        settings = without_unset({field.name: getattr(self, field.name) for field in fields(self)})
         for name in RUN_SETTINGS:
             if not self.is_given(name):
                 del settings[name]

@@ -14,7 +14,7 @@ MAX_PACKS_PER_STEP = 2**24
 
 def find_conflicts(config: PlanFields) -> list[str]:
     """A sentence for each, with its remedy."""
-    checks = _steps, _pipeline, _blend, _ramp, _training, scan_conflicts, _idle
+    checks = _steps, _pipeline, _blend, _ramp, _trees, _training, scan_conflicts, _idle
     return [*_sizes(config), *(line for check in checks for line in check(config))]
 
 
@@ -46,6 +46,14 @@ def _ramp(config: PlanFields) -> Iterator[str]:
         )
     if config.total_steps and ramp_steps(config.ramp) >= config.total_steps:
         yield "--ramp-up takes all of --total-steps, which count it. Shorten it."
+
+
+def _trees(config: PlanFields) -> Iterator[str]:
+    if config.share_prefixes and (config.cp > 1 or config.dynamic_cp):
+        yield (
+            "--share-prefixes makes trees, and CP cuts and attends along one unbranched sequence. "
+            "Leave one of the two out."
+        )
 
 
 def _training(config: PlanFields) -> Iterator[str]:
@@ -164,6 +172,8 @@ def _idle(config: PlanFields) -> Iterator[str]:
         "--on-error": config.on_error != "stop",
         "--ignore-key": bool(config.ignore_keys),
         "--quoting": config.quoting != "auto",
+        "--bundle-by": config.bundle_by is not None,
+        "--share-prefixes": config.share_prefixes,
     }
     for name, given in need_tokens.items():
         if given and config.lengths:

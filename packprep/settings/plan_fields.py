@@ -78,6 +78,7 @@ class PlanFields(ScanConfig, GridSizes):
     holdout: float | None = None  # a count, or a share if it is below 1
     ramp_up: str | None = None  # such as "1:100,2:50". Pairs of numbers are taken too.
     loss_mean: LossMean = "token"
+    share_prefixes: bool = False
 
     @property
     def ramp(self) -> Ramp:

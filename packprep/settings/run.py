@@ -7,6 +7,9 @@ changes these types for that, and never the user's config.
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+import numpy as np
+
+from packprep.branches import Parts
 from packprep.costs.model_cost import Costs
 from packprep.settings.config import PlanConfig
 from packprep.settings.grid import Grid
@@ -68,6 +71,8 @@ class Run:
     ramp: Ramp = ()
     # Only for a user's own scheduler, which is called with the public settings.
     config: PlanConfig = field(compare=False, repr=False)
+    # Of a corpus with bundles. They go with the lengths: to plan only some, call `of_samples`.
+    parts: Parts | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, config: PlanConfig) -> Self:
@@ -118,6 +123,13 @@ class Run:
     @property
     def longest_piece(self) -> int:
         return self.max_sample_len or self.grid.largest_capacity
+
+    def of_samples(self, samples: np.ndarray) -> Self:
+        return replace(self, parts=self.parts.of_samples(samples)) if self.parts else self
+
+    def of_pieces(self, lengths: np.ndarray, squares: np.ndarray | None) -> Self:
+        """For pieces that are cut already. `parts.squares` is then by their numbers."""
+        return self if squares is None else replace(self, parts=Parts.whole(lengths, squares))
 
     def with_steps(self, **changes: Any) -> Self:
         return replace(self, steps=replace(self.steps, **changes))

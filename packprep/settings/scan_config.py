@@ -12,6 +12,7 @@ from packprep.settings.flags import flag
 Targets = Literal["assistant", "all"]
 OnError = Literal["stop", "skip"]
 Quoting = Literal["auto", "csv", "none"]
+Turns = Literal["each", "last", "all"]
 
 INT32_MAX = 2**31 - 1
 # Earlier releases refuse a file whose `settings` has these, so manifests hold them beside it.
@@ -19,7 +20,10 @@ LATER_SETTINGS = (
     *("ignore_keys", "quoting", "model_details", "output_share"),
     *("gpu", "sharding", "ep", "recompute", "lora_rank", "kernels", "attention"),
     *("after", "after_step", "holdout", "ramp_up", "loss_mean"),
+    *("turns", "bundle_by", "share_prefixes"),
 )
+# Files name these only where they are set, so that a corpus without them keeps its keys and ids.
+RARE_SETTINGS = "turns", "bundle_by", "share_prefixes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,8 @@ class ScanConfig:
     on_error: OnError = "stop"
     ignore_keys: tuple[str, ...] = ()
     quoting: Quoting = "auto"
+    turns: Turns | None = None  # unset, it is "all" with a warning where that loses something
+    bundle_by: str | None = None
 
     def __post_init__(self) -> None:
         self._check_scan_values()
@@ -55,8 +61,13 @@ class ScanConfig:
         """Check each field, and store it as a plain value so that equal settings hash alike."""
         if self.append_eos is not None:
             self._check_whole("append_eos", 0, INT32_MAX)
-        texts = {"column": "a column's name", "tokenizer": "a name or a folder"}
-        for name, wanted in (texts | {"chat_template": "a file or a template"}).items():
+        texts = {
+            "column": "a column's name",
+            "bundle_by": "a column's name",
+            "tokenizer": "a name or a folder",
+            "chat_template": "a file or a template",
+        }
+        for name, wanted in texts.items():
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
@@ -68,6 +79,8 @@ class ScanConfig:
         self._check_choice("targets", Targets)
         self._check_choice("on_error", OnError)
         self._check_choice("quoting", Quoting)
+        if self.turns is not None:
+            self._check_choice("turns", Turns)
 
     def _check_names(self, name: str, wanted: str) -> None:
         """One name may stand for a list of one."""
@@ -99,6 +112,10 @@ def folded(name: object) -> str:
     return str(name).strip().lower()
 
 
+def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value or name not in RARE_SETTINGS}
+
+
 def split_later(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The two keys under which a manifest holds these settings."""
     earlier = {name: value for name, value in settings.items() if name not in LATER_SETTINGS}
@@ -121,7 +138,7 @@ def invalid(name: str, wanted: str, value: object) -> ConfigError:
 
 
 def scan_conflicts(config: ScanConfig) -> Iterator[str]:
-    for name in "chat_template", "trust_remote_code", "targets":
+    for name in "chat_template", "trust_remote_code", "targets", "turns":
         if config.tokenizer is None and getattr(config, name) != getattr(type(config), name):
             yield f"{flag(name)} has no effect without --tokenizer. Add that, or leave it out."
     if config.tokenizer and config.keep_columns:
@@ -129,6 +146,8 @@ def scan_conflicts(config: ScanConfig) -> Iterator[str]:
             "--keep-column needs one value per token, so it cannot go with --tokenizer. "
             "Tokenize the corpus yourself, or leave it out."
         )
-    for column in (config.column, *config.keep_columns):
+    if config.turns in ("each", "last") and config.targets == "all":
+        yield f"--turns {config.turns} trains one answer at a time. Leave --targets all out."
+    for column in (config.column, config.bundle_by, *config.keep_columns):
         if column and folded(column) in config.ignored:
             yield f"--ignore-key names {column!r}, which another flag asks for. Leave one out."

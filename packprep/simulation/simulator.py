@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packprep.costs.times import attention, output_times, pack_times
+from packprep.costs.times import attention_in, output_times, pack_times
 from packprep.ragged import bounds_of, row_sums, runs
 from packprep.schedule import Schedule
 from packprep.settings.run import Run
@@ -65,7 +65,7 @@ class PipelineOrder:
 
 def simulate(schedule: Schedule, run: Run) -> Timing:
     tokens = row_sums(schedule.padded_lengths, schedule.bounds)
-    squares = row_sums(attention(schedule.padded_lengths, run.costs.windows), schedule.bounds)
+    squares = row_sums(attention_in(schedule, run.costs.windows), schedule.bounds)
     times = pack_times(tokens, squares, schedule.cp_size, run.costs)
 
     def by_rank(by_pack: np.ndarray) -> np.ndarray:

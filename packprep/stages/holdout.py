@@ -28,21 +28,26 @@ def content_hashes(corpus: Corpus, workers: Workers, most_tokens: int | None = N
     """Of each sample's tokens, or of its first ones. Masks do not count. An empty sample has 0."""
     tokens = corpus.tokens
     assert tokens is not None
+    lengths = corpus.stored_lengths
 
     def tasks() -> Iterator[partial[tuple[np.ndarray, np.ndarray]]]:
-        for start in range(0, len(corpus.lengths), _SAMPLES):
-            ids = start + np.flatnonzero(corpus.lengths[start : start + _SAMPLES])
-            sizes = corpus.lengths[ids].astype(np.int64).clip(0, most_tokens)
+        for start in range(0, len(lengths), _SAMPLES):
+            ids = start + np.flatnonzero(lengths[start : start + _SAMPLES])
+            sizes = lengths[ids].astype(np.int64).clip(0, most_tokens)
             for run in starmap(slice, runs(bounds_of(sizes), _TOKENS)):
                 part = tokens.part_for(ids[run]) if workers.executor else tokens
                 yield partial(_hash_samples, part, ids[run], sizes[run])
 
-    hashes = np.zeros(len(corpus.lengths), np.uint64)
+    hashes = np.zeros(len(lengths), np.uint64)
     with progress("Hashing", "samples", len(hashes)) as advance:
         for ids, found in workers.run(tasks()):
             hashes[ids] = found
             advance(len(ids))
-    return hashes
+    if corpus.bundling is None:
+        return hashes
+    sums = np.zeros(len(corpus.lengths), np.uint64)  # of a bundle's branches, in any order
+    np.add.at(sums, corpus.bundling.owners(corpus.source_bounds), hashes)
+    return sums
 
 
 def _hash_samples(
@@ -121,10 +126,11 @@ def trained_copies(
     for link, plan in earlier_plans(chain, near):
         if plan and gone.isdisjoint(keys_of(plan.manifest.files)):
             continue
-        if plan is None or not plan.manifest.stores_tokens:
+        if plan is None or not plan.manifest.stores_tokens or plan.manifest.bundles:
             _log.warning(
-                f"{link.path}: this earlier plan is gone or has no tokens. If this corpus has "
-                "copies of samples from files that only it had, --holdout may choose them."
+                f"{link.path}: this earlier plan is gone, has no tokens or has bundles. If this "
+                "corpus has copies of samples from files that only it had, --holdout may choose "
+                "them."
             )
             continue
         longest = plan.manifest.settings.longest_piece

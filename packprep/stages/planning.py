@@ -18,7 +18,7 @@ from packprep.planner.epochs import schedule_parts
 from packprep.planner.pieces import checked_lengths, count_pieces, kept_lengths
 from packprep.planner.sample_count.schedulers import BUILT_IN
 from packprep.ragged import row_sums
-from packprep.schedule import Schedule
+from packprep.schedule import Schedule, as_arrays
 from packprep.settings.config import PlanConfig
 from packprep.settings.plan_fields import RUN_SETTINGS
 from packprep.settings.run import Run
@@ -51,7 +51,7 @@ class Planned:
 
 
 def plan_corpus(corpus: Corpus, config: PlanConfig, parent: Plan | None, pool: Workers) -> Planned:
-    run = Run.of(config)
+    run = _run_of(corpus, config)
     # Only this process has registered a user's own scheduler.
     planners = pool if config.scheduler in BUILT_IN else pool.local()
     if not (config.after or config.holdout or config.ramp_up):
@@ -59,6 +59,10 @@ def plan_corpus(corpus: Corpus, config: PlanConfig, parent: Plan | None, pool: W
     count_pieces(checked_lengths(corpus.lengths), run)  # it refuses what cannot be planned
     start = find_start(corpus, config, parent, pool)
     return _plan_stage(corpus, run, start, planners)
+
+
+def _run_of(corpus: Corpus, config: PlanConfig) -> Run:
+    return replace(Run.of(config), parts=corpus.fitted.parts if corpus.fitted else None)
 
 
 def _plan_plain(corpus: Corpus, run: Run, pool: Workers) -> Planned:
@@ -121,7 +125,8 @@ def _plan_holdout(
         raise ConfigError(
             "--overlong drop leaves no sample of the holdout. Raise --holdout or --seq-len."
         )
-    parts = schedule_parts(kept[ids], Run.of(config), pool.count, pool.executor, warn=False)
+    run = _run_of(corpus, config).of_samples(ids)
+    parts = schedule_parts(kept[ids], run, pool.count, pool.executor, warn=False)
     renumbered = (replace(part, sample_ids=ids[part.sample_ids]) for part in parts)
 
     def outcome() -> Outcome:
@@ -150,5 +155,7 @@ def _named(
     if config.scheduler not in BUILT_IN:  # its name does not say what it does
         parts = list(parts)
         for part in parts:
-            facts += index_checksum(np.concatenate(list(vars(part).values())))
+            facts += index_checksum(np.concatenate(list(as_arrays(part).values())))
+    if corpus.fitted:
+        parts = map(corpus.fitted.expand, parts)
     return Planned(config, make_plan_id(corpus.files, config, __version__ + facts), parts, outcome)

@@ -42,6 +42,7 @@ def progress_of(plan: Plan, steps: int) -> Progress:
             ids = part.sample_ids
             starts = part.sample_offsets
             may_be_part = (starts > 0) | (part.lengths == manifest.settings.longest_piece)
+            may_be_part |= part.branches is not None
             if len(inherited.ids):
                 may_be_part |= has_remnant[ids]
             np.add.at(uses, ids[:stop][~may_be_part[:stop]], kind.type(1))

@@ -67,6 +67,12 @@ def _after(parent: Plan, corpus: Corpus, config: PlanConfig) -> Start:
     steps = manifest.counts.steps if config.after_step is None else config.after_step
     found = progress_of(parent, steps)
     history = found.history.renumbered(corpus.files)
+    if len(history.remnants.ids) and (corpus.fitted or manifest.bundles):
+        raise ConfigError(
+            f"--after {config.after}: the run has trained only some parts of "
+            f"{counted(len(set(history.remnants.ids)), 'split sample')}, and the rest cannot go "
+            "from or into a plan with bundles. Finish that plan first, or start a new run."
+        )
     _report_new_files(corpus, manifest, set(found.history.keys))
     left = None
     if set(keys_of(corpus.files)) == set(keys_of(manifest.files)):
@@ -99,10 +105,12 @@ def _check_hashes_compare(earlier: PlanConfig, config: PlanConfig) -> None:
             "An earlier plan holds samples out, and with --lengths they cannot be recognised. "
             "Plan from the corpus itself."
         )
-    if earlier.append_eos != config.append_eos or (
-        bool(earlier.chat_template) != bool(config.chat_template)
-    ):
+    if _reading_of(earlier) != _reading_of(config):
         raise ConfigError(
-            "An earlier plan holds samples out, and with another --append-eos or --chat-template "
-            "they would get other tokens and be trained on. Use that plan's."
+            "An earlier plan holds samples out, and with another --append-eos or --chat-template, "
+            "--turns or --bundle-by they would get other tokens and be trained on. Use that plan's."
         )
+
+
+def _reading_of(config: PlanConfig) -> tuple[object, ...]:
+    return config.append_eos, bool(config.chat_template), config.turns or "all", config.bundle_by

@@ -1,16 +1,16 @@
 """Random runs to plan, and a digest by which to compare their schedules."""
 
-import dataclasses
 import random
 
 import xxhash
 
 from packprep import PlanConfig
 from packprep.costs.model_cost import ModelCost
+from packprep.schedule import as_arrays
 
 
 def digest(schedule):
-    arrays = dataclasses.astuple(schedule)
+    arrays = as_arrays(schedule).values()
     return xxhash.xxh3_64_hexdigest(b"".join(array.astype("<i8").tobytes() for array in arrays))
 
 

@@ -1,13 +1,15 @@
 """Corpora in Arrow's memory layout: IPC files and streams, and the batches of any other format."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from packprep.corpus.changes import corpus_changed
-from packprep.corpus.mapped import MappedColumn, MappedFile
+from packprep.corpus.formats.id_bundles import Sides, find_sides
+from packprep.corpus.mapped import MappedColumn, MappedFile, interleaved
 from packprep.corpus.samples import (
     KEPT,
     TOKENS,
@@ -38,10 +40,40 @@ def map_arrow(path: Path, settings: ScanConfig) -> MappedFile | None:
     """Find where each row lies in the file. None if that is nowhere, as when it is compressed."""
     if is_compressed(path):
         return None
+    found: list[Sides] = []
 
-    def choose(schema: pa.Schema) -> dict[str, str]:
-        return select_columns(schema, settings, str(path))
+    def choose(answer: int, schema: pa.Schema) -> dict[str, str]:
+        sides = sides_of(schema, settings)
+        if sides is None:
+            return select_columns(schema, settings, str(path))
+        found.append(sides)
+        side = sides.answers[answer]
+        view, own_names = view_of(schema, sides, side)
+        roles = select_columns(view, sides.settings_for(side), str(path))
+        return {role: own_names[name] for role, name in roles.items()}
 
+    first = _map_columns(path, settings, partial(choose, 0))
+    if first is None or not found or len(found[0].all) == 1:
+        return first
+    second = None if found[0].prompt else _map_columns(path, settings, partial(choose, 1))
+    return second and interleaved(first, second)
+
+
+def sides_of(schema: pa.Schema, settings: ScanConfig) -> Sides | None:
+    switches = [field.name for field in schema if pa.types.is_boolean(field.type)]
+    return find_sides(schema.names, switches, settings)
+
+
+def view_of(schema: pa.Schema, sides: Sides, side: str | None) -> tuple[pa.Schema, dict[str, str]]:
+    """What this side has under plain names, and from those back to the file's own."""
+    view = sides.view(schema.names, side)
+    fields = [field.with_name(view[field.name]) for field in schema if field.name in view]
+    return pa.schema(fields), {plain: name for name, plain in view.items()}
+
+
+def _map_columns(
+    path: Path, settings: ScanConfig, choose: Callable[[pa.Schema], dict[str, str]]
+) -> MappedFile | None:
     file = GuardedFiles.open(path)
     starts: dict[str, list[np.ndarray]] = {}
     kinds = {}

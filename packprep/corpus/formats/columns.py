@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 
+from packprep.corpus.formats.id_bundles import find_sides
 from packprep.corpus.samples import TOKENS
 from packprep.errors import NoSamples
 from packprep.settings.scan_config import ScanConfig, folded
@@ -25,6 +26,8 @@ def text_columns(
     ids = [name for name in ids if folded(name) not in settings.ignored]
     if ids and settings.column:
         return []
+    sides = find_sides(names, (), settings)
+    ids += [name for name in names if sides and folded(name) == sides.answers[0]]
     from packprep.corpus.text.encoder import load_encoder
 
     encoder = load_encoder(settings)
@@ -35,8 +38,10 @@ def text_columns(
             return []
         raise
     if ids:
+        is_side = sides and sides.answers[0]
+        remedy = "leave --tokenizer out" if is_side else f"pass --column {ids[0]}"
         _log.warning(
             f"{place}: it has both text and token ids. The text is tokenized, and {ids[0]!r} and "
-            f"its masks are not used. To use them instead, pass --column {ids[0]}."
+            f"its masks are not used. To use them instead, {remedy}."
         )
     return chosen

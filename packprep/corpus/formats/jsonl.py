@@ -41,8 +41,8 @@ def read_jsonl(path: Path, settings: ScanConfig) -> Batches:
         columns = find_token_columns(read_values(path), path, settings)
         return read_records(read_values(path), columns)
     columns = find_token_columns(_records(lines_not_blank(path)), path, settings)
-    if columns is None:
-        return read_records(_records(lines_not_blank(path)), None)
+    if not isinstance(columns, TokenColumns):
+        return read_records(_records(lines_not_blank(path)), columns)
     return _read_token_lines(path, columns)
 
 

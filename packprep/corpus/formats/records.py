@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packprep.corpus.formats.columns import text_columns
+from packprep.corpus.formats.id_bundles import BundleRows, Sides, find_sides, require_key
 from packprep.corpus.formats.side_columns import (
     SideColumns,
     Use,
@@ -43,6 +44,7 @@ BATCH_ROWS = 4096
 _VOTERS = 100  # rows that settle a file's columns when bad rows are skipped
 _PATIENCE = 10_000  # rows without usable columns, after which the fault is the file's
 _FLAG_TYPES = {int, float, bool}
+_SWITCHES = "true", "false"
 
 # From a column's name and a row's value to a list of numbers, in a format that writes it as text.
 CellParser = Callable[[str, Any], Any]
@@ -67,7 +69,8 @@ class TextRows:
         return {number: row for number, row in enumerate(self.rows) if isinstance(row, str)}
 
 
-Batches = Iterator[RawRows | TextRows]  # what the reader of any format gives
+Batch = RawRows | BundleRows | TextRows
+Batches = Iterator[Batch]  # what the reader of any format gives
 
 
 def _as_it_is(name: str, value: Any) -> Any:
@@ -86,16 +89,32 @@ class TokenColumns:
     parse: CellParser = _as_it_is
 
 
+@dataclass(frozen=True)
+class BundleColumns:
+    """The same for a file of bundles."""
+
+    sides: Sides
+    by_side: list[TokenColumns]
+
+    @property
+    def names(self) -> dict[str, str]:
+        views = zip(self.sides.all, self.by_side, strict=True)
+        return {f"{side}/{role}": n for side, view in views for role, n in view.names.items()}
+
+
+IdColumns = TokenColumns | BundleColumns
+
+
 def find_token_columns(
     records: Iterable[Record], path: Path, settings: ScanConfig
-) -> TokenColumns | None:
+) -> IdColumns | None:
     """None if the file's rows are text or chat.
 
     The first row decides. If bad rows are skipped it may be one, so the first rows vote.
     """
     skip = settings.on_error == "skip"
-    verdicts: dict[tuple[Any, ...], TokenColumns | CorpusError | None] = {}  # by a row's keys
-    candidates: dict[tuple[str, ...], TokenColumns | None] = {}  # by their roles
+    verdicts: dict[tuple[Any, ...], IdColumns | CorpusError | None] = {}  # by a row's keys
+    candidates: dict[tuple[str, ...], IdColumns | None] = {}  # by their roles
     votes: Counter[tuple[str, ...]] = Counter()
     refusals = []
     for line, _, row in records:
@@ -128,12 +147,31 @@ def find_token_columns(
 
 def token_columns_of(
     row: dict[str, Any], line: int, path: Path, settings: ScanConfig, parse: CellParser = _as_it_is
-) -> TokenColumns | None:
+) -> IdColumns | None:
     """None if rows like this one are text or chat."""
     place = f"{path}, line {line}"
-    lists = _lists_in(row, parse)
-    if text_columns(list(row), lists, settings, place):
+    if text_columns(list(row), _lists_in(row, parse), settings, place):
         return None
+    words = {key: folded(value) for key, value in row.items() if isinstance(value, bool | str)}
+    sides = find_sides(list(row), [key for key in words if words[key] in _SWITCHES], settings)
+    if sides is None:
+        return _flat_columns(row, line, place, settings, parse)
+    require_key(sides, row, place)
+    by_side = [
+        _flat_columns(_seen_by(side, row, sides), line, place, sides.settings_for(side), parse)
+        for side in sides.all
+    ]
+    return BundleColumns(sides, by_side)
+
+
+def _seen_by(side: str | None, row: dict[str, Any], sides: Sides) -> dict[str, Any]:
+    return {plain: row[name] for name, plain in sides.view(row, side).items()}
+
+
+def _flat_columns(
+    row: dict[str, Any], line: int, place: str, settings: ScanConfig, parse: CellParser
+) -> TokenColumns:
+    lists = _lists_in(row, parse)
     present = [key for key, value in row.items() if value is not None]
     # A first row without its tokens is a bad row, not a file without the column.
     wanted = folded(settings.column or TOKENS)
@@ -153,7 +191,7 @@ def token_columns_of(
     return TokenColumns(names, absent, line, types, SideColumns(names, present, settings), parse)
 
 
-def read_records(records: Iterable[Record], columns: TokenColumns | None) -> Batches:
+def read_records(records: Iterable[Record], columns: IdColumns | None) -> Batches:
     """Batches of token ids, or without `columns` of text."""
     batch: list[Record] = []
     size = 0
@@ -162,11 +200,38 @@ def read_records(records: Iterable[Record], columns: TokenColumns | None) -> Bat
         size += len(record.text)
         # The rest of a long line is not yet read, and need not be if the scan stops at it.
         if size >= BATCH_CHARACTERS or len(batch) == BATCH_ROWS or record.text == LONG_LINE:
-            yield token_rows(batch, columns) if columns else _text_rows(batch)
+            yield _as_batch(batch, columns)
             batch = []
             size = 0
     if batch:
-        yield token_rows(batch, columns) if columns else _text_rows(batch)
+        yield _as_batch(batch, columns)
+
+
+def _as_batch(records: list[Record], columns: IdColumns | None) -> Batch:
+    if isinstance(columns, BundleColumns):
+        return bundle_rows(records, columns)
+    return token_rows(records, columns) if columns else _text_rows(records)
+
+
+def bundle_rows(records: Sequence[Record], columns: BundleColumns) -> BundleRows:
+    sides = columns.sides
+    raws = []
+    for side, view in zip(sides.all, columns.by_side, strict=True):
+        seen = [
+            Record(line, text, row if isinstance(row, str) else _seen_by(side, row, sides))
+            for line, text, row in records
+        ]
+        raws.append(token_rows(seen, view))
+    return with_notes(sides, raws, [record.row for record in records])
+
+
+def with_notes(sides: Sides, raws: list[RawRows], rows: list[dict[str, Any] | str]) -> BundleRows:
+    names = {name for row in rows if not isinstance(row, str) for name in row}
+    wanted = sorted(filter(sides.is_note, names))
+    if not wanted and not sides.settings.bundle_by:
+        return BundleRows(sides, raws, None, sorted(names))
+    notes = [row if isinstance(row, str) else {n: row.get(n) for n in wanted} for row in rows]
+    return BundleRows(sides, raws, list(notes), sorted(names))
 
 
 def token_rows(records: Sequence[Record], columns: TokenColumns) -> RawRows:

@@ -10,10 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from packprep.corpus.formats.id_bundles import find_sides
 from packprep.corpus.keys import Place, keys
 from packprep.corpus.samples import OPTIONAL, TOKENS
+from packprep.corpus.text.branch_rows import wanted_columns
 from packprep.corpus.text.cells import BadRow
-from packprep.corpus.text.rows import KINDS, Rules, find_columns
+from packprep.corpus.text.rows import KINDS, Rules
 from packprep.settings.scan_config import ScanConfig, folded
 from packprep.storage import text
 
@@ -117,8 +119,9 @@ def _width(head: Head) -> int:
 def _names_samples(names: list[str], settings: ScanConfig) -> bool:
     if settings.column:
         return folded(settings.column) in names
-    if TOKENS in names or "tokens" in names:
+    sides = find_sides(names, (), settings)
+    if TOKENS in names or "tokens" in names or (sides and sides.answers[0]):
         return True
     with suppress(BadRow):
-        return bool(find_columns(tuple(dict.fromkeys(names)), Rules()))
+        return bool(wanted_columns(list(dict.fromkeys(names)), Rules()))
     return False

@@ -1,7 +1,7 @@
 """Files whose columns have types: Arrow, and the batches of Parquet and `datasets`."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,11 @@ from packprep.corpus.formats.arrow_files import (
     read_batches,
     row_lengths,
     select_columns,
+    sides_of,
+    view_of,
 )
 from packprep.corpus.formats.columns import text_columns
+from packprep.corpus.formats.id_bundles import BundleRows, Sides, require_key
 from packprep.corpus.formats.records import Batches, TextRows
 from packprep.corpus.formats.side_columns import (
     SideColumns,
@@ -39,6 +42,7 @@ from packprep.storage.streams import open_seekable
 # With a column's name, these are the roles of those beside token ids that are only looked at.
 SIDE = "list:"
 VALUE = "value:"
+_NOTE = "note:"  # in a file of bundles, where every other role begins with its side's number
 
 
 def read_arrow(path: Path, settings: ScanConfig) -> Batches:
@@ -57,6 +61,7 @@ class TableReader:
         self._lists: list[str] = []
         self._sides: SideColumns | None = None  # if it holds token ids
         self._unread = Reading()  # if it holds text
+        self._bundles: tuple[Sides, list[TableReader]] | None = None  # and a reader for each side
 
     def choose(self, schema: pa.Schema) -> dict[str, str]:
         """The columns to read: token ids and what is beside them by role, or text by name."""
@@ -64,7 +69,11 @@ class TableReader:
         self._names = schema.names
         self._lists = [field.name for field in schema if holds_numbers(field.type)]
         texts = text_columns(self._names, self._lists, settings, self._place)
-        chosen = {name: name for name in texts} or self._choose_ids(schema)
+        sides = None if texts else sides_of(schema, settings)
+        if sides:
+            chosen = self._choose_sides(schema, sides)
+        else:
+            chosen = {name: name for name in texts} or self._choose_ids(schema)
         for name in chosen.values():
             if self._names.count(name) > 1:
                 raise CorpusError(
@@ -77,7 +86,20 @@ class TableReader:
         }
         return chosen
 
+    def _choose_sides(self, schema: pa.Schema, sides: Sides) -> dict[str, str]:
+        require_key(sides, self._names, self._place)
+        chosen = {_NOTE + name: name for name in filter(sides.is_note, self._names)}
+        readers = [TableReader(sides.settings_for(side), self._place) for side in sides.all]
+        for number, (side, reader) in enumerate(zip(sides.all, readers, strict=True)):
+            view, own_names = view_of(schema, sides, side)
+            roles = reader._choose_ids(view)
+            chosen |= {f"{number}/{role}": own_names[name] for role, name in roles.items()}
+        self._bundles = sides, readers
+        return chosen
+
     def _choose_ids(self, schema: pa.Schema) -> dict[str, str]:
+        self._names = schema.names
+        self._lists = [field.name for field in schema if holds_numbers(field.type)]
         chosen = select_columns(schema, self._settings, self._place)
         self._sides = SideColumns(chosen, self._names, self._settings)
         chosen |= self._sides.masks(self._lists)
@@ -92,8 +114,8 @@ class TableReader:
         rows: list[dict[str, Any] | str] = []
         size = 0.0
         for batch in batches:
-            if self._sides:
-                yield from self._token_rows(batch, self._sides)
+            if self._sides or self._bundles:
+                yield from self._id_rows(batch)
                 continue
             row_size = batch.nbytes / max(len(batch), 1) + 1
             at_a_time = min(int(records.BATCH_CHARACTERS / row_size) + 1, records.BATCH_ROWS)
@@ -108,10 +130,29 @@ class TableReader:
         if rows:
             yield TextRows(rows, reading=self._unread)
 
-    def _token_rows(self, batch: pa.RecordBatch, sides: SideColumns) -> Iterator[RawRows]:
-        for start, stop in runs(bounds_of(row_lengths(batch[TOKENS])), arrow_files.SCAN_TOKENS):
-            raw = checked_rows(batch.slice(start, stop - start))
-            yield replace(raw, reading=sides.reading(self._names, self._lists))
+    def _id_rows(self, batch: pa.RecordBatch) -> Batches:
+        ids = [role for role in batch.schema.names if role.rpartition("/")[2] == TOKENS]
+        lengths = sum(row_lengths(batch[role]) for role in ids)
+        for start, stop in runs(bounds_of(np.asarray(lengths)), arrow_files.SCAN_TOKENS):
+            part = batch.slice(start, stop - start)
+            yield self._bundle_rows(part, *self._bundles) if self._bundles else self._raw_rows(part)
+
+    def _raw_rows(self, batch: pa.RecordBatch) -> RawRows:
+        assert self._sides
+        return replace(checked_rows(batch), reading=self._sides.reading(self._names, self._lists))
+
+    def _bundle_rows(
+        self, batch: pa.RecordBatch, sides: Sides, readers: list["TableReader"]
+    ) -> BundleRows:
+        raws = [reader._raw_rows(_with_prefix(batch, f"{n}/")) for n, reader in enumerate(readers)]
+        notes = _with_prefix(batch, _NOTE)
+        return BundleRows(sides, raws, _as_dicts(notes) if notes.num_columns else None, self._names)
+
+
+def _with_prefix(batch: pa.RecordBatch, prefix: str) -> pa.RecordBatch:
+    """The columns whose roles begin so, named by the rest."""
+    roles = [role for role in batch.schema.names if role.startswith(prefix)]
+    return batch.select(roles).rename_columns([role.removeprefix(prefix) for role in roles])
 
 
 def checked_rows(batch: pa.RecordBatch) -> RawRows:

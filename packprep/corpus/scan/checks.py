@@ -70,7 +70,11 @@ def _vocabulary_at(home: str) -> Vocabulary | None:
     return None
 
 
-def longest_piece(lengths: np.ndarray, config: PlanConfig) -> int:
+def longest_piece(corpus: Corpus, config: PlanConfig) -> int:
+    """Of a bundle, what counts is the longest branch."""
+    if corpus.fitted:
+        return int(corpus.fitted.table.lengths.max())
+    lengths = corpus.lengths
     if config.overlong == "drop":
         return int(lengths.max(initial=0, where=lengths <= config.longest_piece))
     return min(int(lengths.max()), config.longest_piece)
@@ -80,7 +84,7 @@ def check_samples(corpus: Corpus, config: PlanConfig) -> None:
     """They must suit --model, and have something to learn."""
     if isinstance(config.model, ModelCost):
         limits = config.model.limits
-        longest = longest_piece(corpus.lengths, config)
+        longest = longest_piece(corpus, config)
         needs = Needs(largest_token=corpus.largest_token, longest_piece=longest)
         for conflict in vocabulary_conflicts(needs, limits.vocab_size):
             raise ConfigError(
@@ -126,7 +130,7 @@ def warn_of_doubts(corpus: Corpus, lost_tokens: int = 0, lost_targets: int = 0) 
             f"too, because of {cause}. Check that this is meant."
         )
     unused = set(map(key_of, reading.unused))
-    most_targets = tokens - np.count_nonzero(corpus.lengths)  # a sample's first token is never one
+    most_targets = tokens - np.count_nonzero(corpus.stored_lengths)  # a first token is never one
     if targets == most_targets and reading.kinds.keys() <= {IDS, PLAIN}:
         for name in sorted(unused.intersection(CHATS)):
             _log.warning(

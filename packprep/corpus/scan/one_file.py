@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from packprep.corpus.bundling import Bundling
 from packprep.corpus.changes import Stamps, Watch
 from packprep.corpus.in_place import MAPPERS
 from packprep.corpus.inputs import Input, read_lengths, read_samples
@@ -32,12 +33,17 @@ _LENGTHS = 2**22  # at a time, which bounds their copy as int64
 @dataclass(frozen=True)
 class ScannedFile:
     entry: Entry
-    lengths: np.ndarray
+    lengths: np.ndarray  # with a bundling, of the branches
+    bundling: Bundling | None
     watches: list[Watch]  # the last is of the files that its tokens are now read from
     reading: Reading | None = None
     place: Path | None = None  # of its entry; None if the file is read where it is
     recipe: Recipe | None = None  # of an entry that this scan answers for
     reused: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(self.bundling.counts if self.bundling else self.lengths)
 
 
 class _NeedsCopy(Exception):
@@ -71,16 +77,16 @@ class ScanTask:
     def _open_stored(self, given: StoredInput) -> ScannedFile:
         watch = watch_entry(given.entry)
         with watch.stamps.blamed():
-            entry, lengths = read_entry(given.entry, check_tokens=self.folder is not None)
+            found = read_entry(given.entry, check_tokens=self.folder is not None)
         reading = read_notes(given.entry.parent, given.notes)[1] if given.notes else None
-        return ScannedFile(entry, lengths, [watch], reading, given.entry, reused=True)
+        return ScannedFile(*found, [watch], reading, given.entry, reused=True)
 
     def _measure(self, given: Input, stamps: Stamps, in_place: bool) -> ScannedFile:
         reading = Reading()
-        entry, lengths = take_in(self._read(given, reading, in_place), None)
-        watch = self._watch_samples(given, stamps, entry.fingerprint)
+        found = take_in(self._read(given, reading, in_place), None)
+        watch = self._watch_samples(given, stamps, found.entry.fingerprint)
         watch.check()
-        return ScannedFile(entry, lengths, [watch], reading)
+        return ScannedFile(*found, [watch], reading)
 
     def _store(self, given: Input, stamps: Stamps, folder: Path) -> ScannedFile:
         recipe = _recipe(given, self.settings, self.encoder)
@@ -92,9 +98,9 @@ class ScanTask:
         with suppress(CorpusError):  # no earlier scan has left a sound entry
             place, reading = read_notes(folder, recipe.key)
             all_watches = [*watches, watch_entry(place)]
-            entry, lengths = read_entry(place, check_tokens=True)
-            if self.settings.on_error == "skip" or not entry.skipped:
-                return ScannedFile(entry, lengths, all_watches, reading, place, recipe, reused=True)
+            found = read_entry(place, check_tokens=True)
+            if self.settings.on_error == "skip" or not found.entry.skipped:
+                return ScannedFile(*found, all_watches, reading, place, recipe, reused=True)
 
         def check_unchanged(fingerprint: str) -> None:
             """Or else new content would be recorded under the old content's key."""
@@ -103,9 +109,9 @@ class ScanTask:
 
         place = folder / recipe.key
         reading = Reading()
-        entry, lengths = take_in(self._read(given, reading), place, check_unchanged)
+        found = take_in(self._read(given, reading), place, check_unchanged)
         write_notes(folder, recipe.key, place.name, reading)
-        return ScannedFile(entry, lengths, [*watches, watch_entry(place)], reading, place, recipe)
+        return ScannedFile(*found, [*watches, watch_entry(place)], reading, place, recipe)
 
     def _watch_samples(self, given: Input, stamps: Stamps, fingerprint: str) -> Watch:
         return Watch(stamps, fingerprint, partial(_fingerprint_now, given, self.settings))
@@ -145,7 +151,7 @@ def _key_now(given: Input, settings: ScanConfig, encoder: str | None) -> str:
 
 
 def _fingerprint_now(given: Input, settings: ScanConfig) -> str:
-    return take_in(read_samples(given, settings), None)[0].fingerprint
+    return take_in(read_samples(given, settings), None).entry.fingerprint
 
 
 def scan_lengths_file(given: Input) -> ScannedFile:
@@ -154,7 +160,7 @@ def scan_lengths_file(given: Input) -> ScannedFile:
         entry, lengths = _measure_lengths(given)
     watch = Watch(stamps, entry.fingerprint, lambda: _measure_lengths(given)[0].fingerprint)
     watch.check()
-    return ScannedFile(entry, lengths, [watch])
+    return ScannedFile(entry, lengths, None, [watch])
 
 
 def _measure_lengths(given: Input) -> tuple[Entry, np.ndarray]:

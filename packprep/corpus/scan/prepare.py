@@ -23,7 +23,7 @@ from packprep.settings.scan_config import ScanConfig, folded
 Config = TypeVar("Config", bound=ScanConfig)
 Stores = dict[str, TokenStore]  # by path
 
-_NEED_TOKENIZER = "chat_template", "trust_remote_code", "targets"
+_NEED_TOKENIZER = "chat_template", "trust_remote_code", "targets", "turns"
 _log = logging.getLogger("packprep")
 
 
@@ -138,7 +138,7 @@ def _conflicts(store: TokenStore, name: str, value: Any, only_stores: bool) -> b
         return only_stores and not set(map(folded, value)) <= store.settings.ignored
     if name == "tokenizer" or (name == "chat_template" and store.encoder):
         return False  # their content counts, and not their names
-    return value != stored and (only_stores or name == "append_eos")
+    return value != stored and (only_stores or name in ("append_eos", "bundle_by"))
 
 
 def _require_encoder(stores: Stores, given: ScanConfig, fingerprint: str) -> None:

@@ -46,7 +46,8 @@ def scan_into_store(
             left_out=prepared.left_out,
         )
         outdated = {key for recipe in recipes for key in recipe.earlier_keys}
-        commit_store(claim, store, corpus.skipped_rows(), outdated, corpus.has_row_weights)
+        is_plain = not (corpus.has_row_weights or corpus.bundling)
+        commit_store(claim, store, corpus.skipped_rows(), outdated, is_plain)
     return corpus
 
 
@@ -81,5 +82,5 @@ def _has_same_content(place: Path, part: ScannedFile) -> bool:
     if fingerprint_of(place) != part.entry.fingerprint:  # far cheaper than what follows
         return False
     with suppress(CorpusError):
-        return read_entry(place, check_tokens=True)[0] == part.entry
+        return read_entry(place, check_tokens=True).entry == part.entry
     return False

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from packprep.bundles.fitting import Fitted
+from packprep.corpus.bundling import Bundling
 from packprep.corpus.in_place import open_mapped, probe
 from packprep.corpus.inputs import Input, place_of
 from packprep.corpus.mapped import MappedCorpus, MappedFile
@@ -20,7 +22,7 @@ from packprep.corpus.scan.one_file import ScannedFile, ScanTask, scan_lengths_fi
 from packprep.corpus.scan.prepare import PreparedScan, StoredInput, portable
 from packprep.corpus.token_store.entries import open_entry
 from packprep.errors import CorpusError, RowError
-from packprep.ragged import bounds_of, row_of
+from packprep.ragged import bounds_of, row_of, row_sums
 from packprep.settings.scan_config import ScanConfig
 from packprep.tasks.progress import progress
 from packprep.tasks.workers import Workers
@@ -33,12 +35,15 @@ class Corpus:
     prepared: PreparedScan[Any]
     parts: list[ScannedFile]  # without their lengths, which are joined
     files: list[CorpusFile]  # the same files, as a plan's manifest lists them
-    lengths: np.ndarray
+    lengths: np.ndarray  # by sample. Once bundles are `fitted`, the slots that they take
+    stored_lengths: np.ndarray  # of what `tokens` numbers: the samples, or else their branches
+    bundling: Bundling | None
     source_bounds: np.ndarray  # of each source's samples
     tally: Counter[str]  # the sum of the entries' tallies, and skipped_rows
     reading: Reading
     largest_token: int | None  # None if the files hold only lengths
     tokens: MappedCorpus | None  # None then too, and if the scan only measured
+    fitted: Fitted | None = None
 
     @property
     def token_type(self) -> str | None:
@@ -115,18 +120,23 @@ def scan(
             reading.add(part.reading)
     samples = [file.samples for file in files]
     source_samples = np.bincount([given.source for given in inputs], samples).astype(np.int64)
+    stored = np.concatenate([part.lengths for part in parts]) if parts[1:] else parts[0].lengths
+    bundling = Bundling.join([part.bundling or part.rows for part in parts])
+    if bundling and not bundling.is_needed:
+        bundling = None
     tokens = None
     if folder and not prepared.lengths:
         openers = [_opener(*pair, settings) for pair in zip(inputs, parts, strict=True)]
         watches = [part.watches[-1] for part in parts]
-        tokens = MappedCorpus(
-            openers, samples, len(settings.keep_columns) + _any_weights(parts), watches
-        )
+        kept = len(settings.keep_columns) + _any_weights(parts)
+        tokens = MappedCorpus(openers, [len(part.lengths) for part in parts], kept, watches)
     return Corpus(
         prepared=prepared,
-        parts=[replace(part, lengths=part.lengths[:0].copy()) for part in parts],
+        parts=[replace(part, lengths=part.lengths[:0].copy(), bundling=None) for part in parts],
         files=files,
-        lengths=np.concatenate([part.lengths for part in parts]) if parts[1:] else parts[0].lengths,
+        lengths=row_sums(stored, bounds_of(bundling.counts)) if bundling else stored,
+        stored_lengths=stored,
+        bundling=bundling,
         source_bounds=bounds_of(source_samples),
         tally=tally,
         reading=reading,
@@ -175,7 +185,7 @@ def _listed(given: Input | StoredInput, part: ScannedFile, probed_files: int) ->
     file = CorpusFile(
         path=recorded_path(given) if isinstance(given, Input) else given.name,
         format=given.format,
-        samples=len(part.lengths),
+        samples=part.rows,
         tokens=int(part.lengths.sum(dtype=np.int64)),
         fingerprint=part.entry.fingerprint,
     )

@@ -5,35 +5,47 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import starmap
 from threading import Lock
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from packprep.corpus.bundling import NO_KEY, Bundling
 from packprep.corpus.keys import ignored_keys
 from packprep.corpus.reading import Reading
-from packprep.corpus.samples import WEIGHT, Samples
+from packprep.corpus.samples import WEIGHT, Samples, join_samples
 from packprep.corpus.text import long_texts
+from packprep.corpus.text.branch_rows import (
+    PAIR,
+    Branch,
+    RowBranches,
+    read_branches,
+    wanted_columns,
+)
 from packprep.corpus.text.cells import BadRow
 from packprep.corpus.text.marks import subtract
 from packprep.corpus.text.messages import CONTENT, REASONING, Chat
-from packprep.corpus.text.row_checks import weight_of
-from packprep.corpus.text.row_kinds import Text, read_sample
-from packprep.corpus.text.rows import Row, Rules, find_columns
+from packprep.corpus.text.row_kinds import Text
+from packprep.corpus.text.rows import Rules
 from packprep.corpus.text.template.jinja import read_template, variables_of
 from packprep.corpus.text.template.render import ChatTemplate
 from packprep.corpus.text.template.targets import SampleText
 from packprep.corpus.text.tokenizer import Tokenizer, load_tokenizer
 from packprep.errors import ConfigError, NoSamples, RowError
+from packprep.ragged import bounds_of, runs
 from packprep.settings.scan_config import ScanConfig
 
 MAX_TEXT = 2**25  # characters
+MAX_BUNDLE_TEXT = 2**28  # of all a row's branches, which under --turns each repeat their history
 
+_AT_ONCE = 2**22  # characters to tokenize, which bounds the memory of the tokenizer's results
 _NEAR = 8  # tokens of white space that may stand before a BOS or after an EOS
 _NEAR_CHARACTERS = 256  # enough for that white space and the BOS
 _LOADING = Lock()
 _EMPTY = SampleText("", None, [], is_closed=True, trains_end=False)
+_NO_BRANCHES = RowBranches("", [Branch(Text(""), 1.0)])
 
 
 def load_encoder(settings: ScanConfig) -> "Encoder":
@@ -43,7 +55,13 @@ def load_encoder(settings: ScanConfig) -> "Encoder":
     with _LOADING:
         tokenizer = load_tokenizer(settings.tokenizer, settings.trust_remote_code)
         ignored = ignored_keys(settings.ignore_keys)
-        rules = Rules(settings.column, ignored, trains_all=settings.targets == "all")
+        rules = Rules(
+            column=settings.column,
+            ignored=ignored,
+            trains_all=settings.targets == "all",
+            turns=settings.turns,
+            bundle_by=settings.bundle_by,
+        )
         return _cached(tokenizer, template, rules, settings.append_eos)
 
 
@@ -86,58 +104,83 @@ class Encoder:
     def columns(self, names: Sequence[str], place: str) -> list[str]:
         """Those of a file's columns that `encode` needs."""
         try:
-            return list(find_columns(tuple(names), self._rules).wanted.values())
+            return wanted_columns(names, self._rules)
         except BadRow as error:
             raise NoSamples(f"{place}: {error}") from None
 
     def encode(self, rows: Sequence[dict[str, Any]]) -> tuple[Samples, list[RowError]]:
-        """One sample for each row, which may differ in kind. A bad row's sample is empty."""
-        texts = []
+        """One sample for each row, or for each of its branches. A bad row's sample is empty."""
+        texts: list[SampleText] = []
+        found = []
         errors = []
-        long_encodings = {}
+        long_encodings: dict[int, Any] = {}
         reading = Reading()
         for number, row in enumerate(rows):
             try:
-                kind, text = self._render(row, reading)
-                if len(text.text) > long_texts.LONGEST_WHOLE:
-                    spans = [*(text.targets or ()), *text.words_kept_out()]
-                    spans += [span for span, _ in text.turn_weights]
-                    long_encodings[number] = self._tokenizer.encode_long(text.text, spans)
+                read = read_branches(row, self._rules, reading)
+                own = self._render_all(read, reading)
+                long_encodings |= self._encode_long(own, len(texts))
             except (BadRow, RecursionError) as error:
                 deep = isinstance(error, RecursionError)
                 problem = "the row is nested too deeply. Remove it." if deep else str(error)
                 errors.append(RowError(number, problem))
-                text = _EMPTY
-            texts.append(text)
-            if text.text:
-                reading.kinds[kind] += 1
-        short = ["" if number in long_encodings else one.text for number, one in enumerate(texts)]
-        needs_places = any(text.targets or text.turn_weights for text in texts)
-        encodings = list(self._tokenizer.encode(short, needs_places))
-        for number, encoding in long_encodings.items():
-            encodings[number] = encoding
-        return replace(self._join(texts, encodings), reading=reading), errors
+                read = _NO_BRANCHES
+                own = [_EMPTY]
+            texts += own
+            found.append(read)
+            if own[0].text:
+                reading.kinds[read.kind] += 1
+        samples = self._tokenize(texts, long_encodings)
+        return replace(_as_bundles(samples, found), reading=reading), errors
 
-    def _render(self, given: dict[str, Any], reading: Reading) -> tuple[str, SampleText]:
-        """The row's kind, and its text."""
-        row = Row(given, self._rules, reading)
-        kind, sample = read_sample(row)
-        weight = weight_of(row, sample, kind)
+    def _encode_long(self, texts: list[SampleText], first: int) -> dict[int, Any]:
+        """Of those that are too long for `_tokenize`, by their numbers."""
+        encodings = {}
+        for number, text in enumerate(texts, first):
+            if len(text.text) > long_texts.LONGEST_WHOLE:
+                spans = [*(text.targets or ()), *text.words_kept_out()]
+                spans += [span for span, _ in text.turn_weights]
+                encodings[number] = self._tokenizer.encode_long(text.text, spans)
+        return encodings
+
+    def _tokenize(self, texts: list[SampleText], long_encodings: dict[int, Any]) -> Samples:
+        short = ["" if number in long_encodings else one.text for number, one in enumerate(texts)]
+        parts = []
+        for span in starmap(slice, runs(bounds_of(np.array(list(map(len, short)))), _AT_ONCE)):
+            needs_places = any(text.targets or text.turn_weights for text in texts[span])
+            encodings = enumerate(self._tokenizer.encode(short[span], needs_places), span.start)
+            parts.append(self._join(texts[span], [long_encodings.get(*pair) for pair in encodings]))
+        return join_samples(parts or [self._join([], [])])
+
+    def _render_all(self, read: RowBranches, reading: Reading) -> list[SampleText]:
+        texts = []
+        size = 0
+        for branch in read.branches:
+            text = self._render(branch, reading)
+            texts.append(_to_the_end(text) if read.is_judged else text)
+            size += len(text.text)
+            if size > MAX_BUNDLE_TEXT:
+                raise BadRow(
+                    f"its branches have over {MAX_BUNDLE_TEXT:,} characters, the limit for one "
+                    "row. Split it, or pass --turns last."
+                )
+        return texts
+
+    def _render(self, branch: Branch, reading: Reading) -> SampleText:
+        sample, weight = branch
         if isinstance(sample, Chat):
             messages = sample.messages
             _check_size(sum(len(m[CONTENT]) + len(m.get(REASONING, "")) for m in messages))
-            template = self._template(bool(sample.tools))
-            rendered = template.apply(sample, self._rules.trains_all, reading)
+            rendered = self._template(bool(sample.tools)).apply(sample, self._rules, reading)
         else:
             rendered = self._plain(sample)
         _check_size(len(rendered.text))
         _check_characters(rendered.text)
-        row.note_columns()
         if not weight:
-            return kind, replace(rendered, targets=[], trains_end=False, turn_weights=())
+            return replace(rendered, targets=[], trains_end=False, turn_weights=())
         if isinstance(sample, Chat) and _trains_every_speaker(sample):
             reading.whole_chats += 1
-        return kind, rendered if weight == 1 else replace(rendered, weight=weight)
+        return rendered if weight == 1 else replace(rendered, weight=weight)
 
     def _plain(self, sample: Text) -> SampleText:
         first = 0 if self._rules.trains_all else sample.prompt
@@ -233,6 +276,34 @@ class Encoder:
 
 
 _cached = lru_cache(maxsize=4)(Encoder)
+
+
+def _to_the_end(text: SampleText) -> SampleText:
+    """With the white space after the last target, such as ChatML's last line break."""
+    if not text.targets or text.text[text.targets[-1][1] :].strip():
+        return text
+    return replace(text, targets=[*text.targets[:-1], (text.targets[-1][0], len(text.text))])
+
+
+def _as_bundles(samples: Samples, found: list[RowBranches]) -> Samples:
+    if not any(read.branches[1:] or read.values or read.key != NO_KEY for read in found):
+        return samples
+    counts = [len(read.branches) for read in found]
+    for read, first in zip(found, bounds_of(np.array(counts)).tolist(), strict=False):
+        sample = read.branches[0].sample
+        if read.kind == PAIR and isinstance(sample, Text) and samples.is_target is not None:
+            _start_together(samples.is_target, *samples.bounds[first : first + 3])
+    values = [read.values for read in found]
+    return replace(samples, bundling=Bundling.of_rows(counts, values, [r.key for r in found]))
+
+
+def _start_together(is_target: np.ndarray, start: int, middle: int, stop: int) -> None:
+    """A prompt's last letters may merge with one answer's first. Then both begin at that token."""
+    both = is_target[start:middle], is_target[middle:stop]
+    if all(mask.any() for mask in both):
+        first = min(mask.argmax() for mask in both)
+        for mask in both:
+            mask[first:] = True
 
 
 def _check_size(characters: int) -> None:

@@ -62,15 +62,20 @@ def take_weight(fields: dict[str, Any], place: Place, what: str) -> float:
                 f"{what} has the {name} {quoted(fields[name])}. A weight is 0, or a number from "
                 f"{_LEAST_WEIGHT:g} to {_MOST_WEIGHT:g}: correct it. {or_ignore(name)}"
             )
-        if number != 1 and _THOUSANDS.fullmatch(str(fields[name]).strip()):
-            raise BadRow(
-                f"{what} has the {name} {quoted(fields[name])}, whose comma may mark thousands or "
-                "decimals. Write it with no comma."
-            )
+        if number != 1:
+            refuse_thousands(fields[name], name, what)
         found[name] = number
         fields[name] = 1
     _require_equal(found, what)
     return next(iter(found.values()), 1.0)
+
+
+def refuse_thousands(value: Any, name: str, what: str) -> None:
+    if isinstance(value, str) and _THOUSANDS.fullmatch(value.strip().removeprefix("-")):
+        raise BadRow(
+            f"{what} has the {name} {quoted(value)}, whose comma may mark thousands or "
+            "decimals. Write it with no comma."
+        )
 
 
 def _require_equal(found: Mapping[str, object], what: str) -> None:
@@ -169,18 +174,19 @@ def refuse_verdict(fields: Mapping[str, Any], place: Place, may_be_class: bool) 
         if is_false or (as_number(value) in (0, -1) and not (may_be_class and name == "label")):
             raise BadRow(
                 f"its {name!r} is {quoted(value)}, which marks an answer to avoid, as in KTO, and "
-                "a plan would teach it as a good one. Remove such rows. " + or_ignore(name)
+                "here it would be taught as a good one. Give every row a prompt, a completion and "
+                "a label of true or false. " + or_ignore(name)
             )
 
 
 def preference_fault(names: list[str], may_ignore: bool = True) -> str:
     better = next((name for name in names if name.startswith(("chosen", "preferred"))), None)
-    remedy = "Give each row one answer."
+    remedy = "Give it both 'chosen' and 'rejected', or one answer, and leave --column out."
     if better:
-        remedy = f"To train on the better answer alone, pass --column {better}."
+        remedy += f" To train on the better answer alone, pass --column {better}."
     return (
-        f"it has {' and '.join(map(repr, names))}, so it is a preference row, and a plan cannot "
-        f"teach a preference. {remedy} {or_ignore(*names) if may_ignore else ''}"
+        f"it has {' and '.join(map(repr, names))}, so it is a preference row, but it is not read "
+        f"as a pair. {remedy} {or_ignore(*names) if may_ignore else ''}"
     ).rstrip()
 
 

@@ -11,6 +11,7 @@ from packprep.corpus.reading import Reading
 from packprep.corpus.text.cells import BadRow, is_absent, one_of, quoted
 from packprep.corpus.text.contents import KeyReader
 from packprep.corpus.text.marks import filled, preference_fault
+from packprep.settings.scan_config import Turns
 
 CHATS = ("messages", "conversations", "conversation")
 # The column that marks each kind, and the names of the answer that it needs beside it.
@@ -37,6 +38,12 @@ class Rules:
     ignored: frozenset[str] = frozenset()
     trains_all: bool = False
     variables: frozenset[str] = frozenset()  # those that the chat template reads
+    turns: Turns | None = None
+    bundle_by: str | None = None
+
+    @property
+    def is_by_turn(self) -> bool:
+        return self.turns in ("each", "last")
 
     @property
     def names_answer(self) -> bool:

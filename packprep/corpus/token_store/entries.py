@@ -1,7 +1,8 @@
 """One file's samples as flat files, which give random access on a disk and in object storage.
 
 An entry is the files `KEY.lengths`, `KEY.input_ids`, perhaps `KEY.loss_mask` and `KEY.extra0` on,
-and then `KEY.record`, which shows that they are whole. `docs/format.md` specifies them.
+those of its `Bundling`, and then `KEY.record`, which shows that they are whole. `docs/format.md`
+specifies them.
 """
 
 from collections import Counter
@@ -9,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from packprep.corpus.bundling import Bundling
 from packprep.corpus.changes import Stamps, Watch, entry_damaged, file_changed, store_replaced
 from packprep.corpus.mapped import MappedColumn, MappedFile
 from packprep.corpus.samples import KEPT, TOKENS, WEIGHT, Samples
@@ -30,6 +32,9 @@ from packprep.storage.values import RemoteFile
 _LENGTHS = "lengths"
 _MASK = "loss_mask"
 _RECORD = "record"
+_COUNTS = "branch_counts"
+_KEYS = "bundle_keys"
+_VALUE = "value_"  # and its name
 _BLOCK = 2**22  # values of a column that are made at a time
 
 
@@ -44,21 +49,29 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     skipped: list[tuple[int, str]]
 
 
+class Contents(NamedTuple):
+    entry: Entry
+    lengths: np.ndarray  # with a bundling, of the branches
+    bundling: Bundling | None = None
+
+
 def take_in(
     batches: Iterable[Samples], place: Path | None, check: Callable[[str], object] | None = None
-) -> tuple[Entry, np.ndarray]:
-    """Measure the samples, and store them if there is a place. Also returns their lengths.
+) -> Contents:
+    """Measure the samples, and store them if there is a place.
 
     `check` gets their fingerprint, and may raise before any file takes its name.
     """
     lengths = [np.empty(0, np.int64)]
     skipped: list[tuple[int, str]] = []
+    bundlings: list[Bundling | int] = []
     tally: Counter[str] = Counter()
     largest = 0
     with ExitStack() as stack:
         columns = _Columns(place, stack)
         for samples in batches:
             lengths.append(np.diff(samples.bounds))
+            bundlings.append(samples.bundling or samples.rows)
             targets = samples.target_counts()
             largest = max(largest, int(samples.tokens.max(initial=0)))
             tally.update(
@@ -72,6 +85,9 @@ def take_in(
                 columns.add_samples(samples)
         all_lengths = np.concatenate(lengths)
         columns.add(_LENGTHS, all_lengths)
+        bundling = Bundling.join(bundlings)
+        if bundling:
+            columns.add_bundling(bundling)
         if check:
             check(columns.fingerprint())
     entry = Entry(
@@ -84,7 +100,7 @@ def take_in(
     )
     if place:
         write_record(_file(place, _RECORD), msgspec.to_builtins(entry))
-    return entry, all_lengths
+    return Contents(entry, all_lengths, bundling)
 
 
 class _Columns:
@@ -97,6 +113,7 @@ class _Columns:
         self._files: dict[str, BinaryIO] = {}
         self.hashes: dict[str, xxhash.xxh3_128] = {}
         self.kept: list[str] = []
+        self._of_bundles: list[str] = []  # the columns of a bundling that is needed
         self.add(TOKENS, np.empty(0, np.int32))  # even an empty entry has this file
 
     def add(self, name: str, values: np.ndarray) -> None:
@@ -124,10 +141,21 @@ class _Columns:
             self._add_ones(self._extra(WEIGHT), len(samples.tokens), np.float32)
         self._tokens += len(samples.tokens)
 
+    def add_bundling(self, bundling: Bundling) -> None:
+        columns = {_COUNTS: bundling.counts}
+        columns |= {_VALUE + name: values for name, values in bundling.values.items()}
+        if bundling.keys is not None:
+            columns[_KEYS] = bundling.keys.ravel()
+        for name, values in columns.items():
+            self.add(name, values)
+        self._of_bundles = list(columns) if bundling.is_needed else []
+
     def fingerprint(self) -> str:
         digest = self.hashes[_LENGTHS].copy()
         names = [TOKENS, _MASK, *(name for name in self.hashes if name.startswith("extra"))]
         digest.update(b"".join(self.hashes.get(name, xxhash.xxh3_128()).digest() for name in names))
+        for name in self._of_bundles:
+            digest.update(name.encode() + self.hashes[name].digest())
         return digest.hexdigest()
 
     def _extra(self, name: str) -> str:
@@ -138,26 +166,42 @@ class _Columns:
             self.add(name, np.ones(min(_BLOCK, count - start), kind))
 
 
-def read_entry(place: Path, check_tokens: bool) -> tuple[Entry, np.ndarray]:
-    """The entry and its lengths. `check_tokens` reads every byte."""
+def read_entry(place: Path, check_tokens: bool) -> Contents:
+    """`check_tokens` reads every byte."""
     entry = _read_record(place)
     if entry is None:
         raise entry_damaged(_file(place, _RECORD))
-    path = _file(place, _LENGTHS)
+    lengths = _read_column(place, entry, _LENGTHS, "<i8")
+    for name, _, kind in _columns(entry):
+        path = _file(place, name)
+        try:
+            is_sound = size_of(path) == int(lengths.sum()) * kind.byte_width
+            if not is_sound or (check_tokens and hash_files([path]) != entry.hashes.get(name)):
+                raise entry_damaged(path)
+        except FileNotFoundError:
+            raise entry_damaged(path) from None
+    return Contents(entry, lengths, _read_bundling(place, entry))
+
+
+def _read_bundling(place: Path, entry: Entry) -> Bundling | None:
+    if _COUNTS not in entry.hashes:
+        return None
+    read = partial(_read_column, place, entry)
+    names = [name for name in entry.hashes if name.startswith(_VALUE)]
+    values = {name.removeprefix(_VALUE): read(name, "<f4") for name in names}
+    keys = read(_KEYS, "<u8").reshape(-1, 2) if _KEYS in entry.hashes else None
+    return Bundling(read(_COUNTS, "<i4"), values, keys)
+
+
+def _read_column(place: Path, entry: Entry, name: str, kind: str) -> np.ndarray:
+    path = _file(place, name)
     try:
         data = read_whole(path)
-        if xxhash.xxh3_128_hexdigest(data) != entry.hashes.get(_LENGTHS):
-            raise entry_damaged(path)
-        lengths = np.frombuffer(data, "<i8").copy()
-        for name, _, kind in _columns(entry):
-            path = _file(place, name)
-            if size_of(path) != int(lengths.sum()) * kind.byte_width:
-                raise entry_damaged(path)
-            if check_tokens and hash_files([path]) != entry.hashes.get(name):
-                raise entry_damaged(path)
     except FileNotFoundError:
         raise entry_damaged(path) from None
-    return entry, lengths
+    if xxhash.xxh3_128_hexdigest(data) != entry.hashes.get(name):
+        raise entry_damaged(path)
+    return np.frombuffer(data, kind).copy()
 
 
 def _read_record(place: Path) -> Entry | None:
@@ -187,7 +231,7 @@ def _hash_each(paths: list[Path]) -> str:
 def open_entry(place: Path, kept: tuple[str, ...]) -> MappedFile:
     """Of an entry that was found sound before."""
     try:
-        entry, lengths = read_entry(place, check_tokens=False)
+        entry, lengths, _ = read_entry(place, check_tokens=False)
     except CorpusError as error:
         raise store_replaced(place) or error from None
     bounds = bounds_of(lengths)

@@ -11,7 +11,7 @@ import msgspec
 
 from packprep.corpus.reading import LeftOut
 from packprep.errors import CorpusError, PlanError
-from packprep.settings.scan_config import ScanConfig, join_later, split_later
+from packprep.settings.scan_config import ScanConfig, join_later, split_later, without_unset
 from packprep.storage.claims import (
     Claim,
     claimed,
@@ -34,7 +34,7 @@ from packprep.storage.names import ENTRIES, SKIPPED, STORE
 from packprep.wording import counted
 
 STORE_VERSION = 2
-_PLAIN_VERSION = 1  # of a store with no weights. An earlier release would pass over them.
+_PLAIN_VERSION = 1  # of a store with no weights or bundles, which release 0.2 would pass over
 
 _NOTES = ".notes"
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -116,7 +116,7 @@ def commit_store(
     store: TokenStore,
     skipped: Iterable[dict[str, object]],
     spared: Collection[str],
-    has_weights: bool,
+    is_plain: bool,
 ) -> None:
     """Write the manifest, and then delete the entries that it does not list, but for `spared`."""
     entries = claim.folder / ENTRIES
@@ -126,8 +126,8 @@ def commit_store(
     sync_folder(entries)
     list_skipped(claim.folder, skipped)
     fields = msgspec.to_builtins(store)
-    settings = split_later(fields.pop("settings"))
-    version = STORE_VERSION if has_weights else _PLAIN_VERSION
+    settings = split_later(without_unset(fields.pop("settings")))
+    version = _PLAIN_VERSION if is_plain else STORE_VERSION
     write_record(claim.folder / STORE, {"format_version": version, **settings, **fields})
     sync_folder(claim.folder)
     for name in names_in(entries):

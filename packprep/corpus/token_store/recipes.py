@@ -16,7 +16,7 @@ import xxhash
 from packprep.corpus.changes import entry_damaged
 from packprep.corpus.reading import Reading
 from packprep.corpus.token_store.manifest import notes_name
-from packprep.settings.scan_config import ScanConfig, split_later
+from packprep.settings.scan_config import ScanConfig, split_later, without_unset
 from packprep.storage.durable import read_record, write_record
 
 # The rules by which a row becomes tokens and targets, each named by its first release. Add one when
@@ -38,7 +38,7 @@ def recipe_of(
     content: str | None, format: str, settings: ScanConfig, encoder: str | None
 ) -> Recipe:
     """`content` is a hash of the file, and `encoder` one of the tokenizer, whatever its name."""
-    fields = settings.scan_settings() | {
+    fields = without_unset(settings.scan_settings()) | {
         "tokenizer": encoder,
         "chat_template": None,
         "on_error": "stop",  # it changes nothing in a file without bad rows

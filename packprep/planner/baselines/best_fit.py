@@ -22,6 +22,8 @@ def pack_by_best_fit(lengths: np.ndarray, run: Run) -> Packs:
     """Packs in running order. Pieces are numbered by length, which keeps them in the cache."""
     ordered = np.sort(lengths.astype(np.int32, copy=False))
     numbers = np.arange(len(ordered), dtype=np.uint32)
+    if run.parts:  # a bundle's attention goes by its own number
+        numbers = np.argsort(lengths, kind="stable").astype(np.uint32)
     packs = pack_together(numbers, ordered, run, BEST_FIT, np.uint64(0))
     packs = packs.select(permutation(len(packs), stream(run.seed, Purpose.IN_ORDER)))
     return packs.with_fillers(run)

@@ -20,6 +20,7 @@ from packprep.simulation.simulator import simulate
 
 _ROUNDS = 4  # of swaps over all pieces
 _MANY_SOURCES = 32  # a try costs time for each source, so beyond this many there are fewer tries
+_SHAPES = 32  # classes of a bundle's attention, between none and its length squared
 _LEAN_BUCKETS = slice(1, None, 4)  # a quarter of drift's buckets stand in for all, for speed
 
 
@@ -74,6 +75,9 @@ class _Mixer:
 
         # A class is the pieces of one length and size, in one block of steps.
         kinds = 2 * (schedule.lengths.max() - schedule.lengths) + (sizes > 0)
+        if schedule.squares is not None:  # bundles must be nearly equal in attention too
+            kinds = kinds.astype(np.int64) * _SHAPES
+            kinds += (_SHAPES - 1) * schedule.squares // schedule.lengths.astype(np.int64) ** 2
         order = _stable_order(kinds)
         steps = np.repeat(np.arange(schedule.steps), np.diff(bounds))[order]
         starts_class = np.diff(kinds[order], prepend=-1) != 0
@@ -88,11 +92,14 @@ class _Mixer:
         takers = order[_stable_order(class_keys + places.sources)]
         by_draw = _stable_order(schedule.sample_ids[order])
         givers = order[by_draw[_stable_order((class_keys + sources[order])[by_draw])]]
-        ids = np.empty_like(schedule.sample_ids)
-        ids[takers] = schedule.sample_ids[givers]
-        offsets = np.empty_like(schedule.sample_offsets)
-        offsets[takers] = schedule.sample_offsets[givers]
-        return replace(schedule, sample_ids=ids, sample_offsets=offsets)
+        giver_of = np.empty_like(givers)
+        giver_of[takers] = givers
+        return replace(
+            schedule,
+            sample_ids=schedule.sample_ids[giver_of],
+            sample_offsets=schedule.sample_offsets[giver_of],
+            squares=None if schedule.squares is None else schedule.squares[giver_of],
+        )
 
     def swap_waves(self, schedule: Schedule, effort: _Effort) -> Schedule:
         """A wave fits any seat, so all times and ceilings are 0."""

@@ -124,6 +124,8 @@ def _sizes(
                 f"{name}: nothing to blend, as all its samples are empty{dropped}. Leave it out."
             )
         more = (lengths[lengths > run.longest_piece] - 1) // run.longest_piece
+        if run.parts:
+            more = run.parts.counts[start:stop][lengths > 0] - 1
         sizes.append((samples, samples + int(more.sum()), int(lengths.sum(dtype=np.int64))))
     return np.array(sizes, np.float64).T
 

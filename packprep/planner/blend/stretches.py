@@ -14,6 +14,7 @@ import numpy as np
 from packprep.errors import ConfigError, RowError
 from packprep.planner.blend.draws import Draws
 from packprep.planner.blend.recipe import Recipe
+from packprep.planner.pieces import count_by_sample
 from packprep.randomness import Purpose, seed_of_epoch, stream
 from packprep.schedule import Schedule, chain_schedules, select_packs, step_bounds
 from packprep.settings.ramp import phases_from
@@ -173,7 +174,9 @@ def _step_tokens(draws: Draws, recipe: Recipe, run: Run, plan: Planner) -> float
         return recipe.step_tokens
     ids = draws.peek(_TRIAL_PACKS * run.grid.seq_len, _TRIAL_DRAWS)
     lengths = np.minimum(draws.kept[ids], _TRIAL_PIECES * run.grid.seq_len)
-    packs = plan(lengths, _pack_by_pack(run)).packs
+    if run.parts:  # they are planned whole
+        lengths = draws.kept[ids]
+    packs = plan(lengths, _pack_by_pack(run.of_samples(ids))).packs
     return int(lengths.sum()) / packs * run.packs_per_step
 
 
@@ -209,7 +212,7 @@ class _Cut:
         ids = self.draws.peek(math.inf, wanted)
         ends = np.arange(1, len(ids) + 1)
         if not self.run.steps.samples:
-            ends = np.cumsum(-(-self.draws.kept[ids] // self.run.longest_piece))
+            ends = np.cumsum(count_by_sample(self.draws.kept, ids, self.run))
         taken = int(np.searchsorted(ends, wanted, side="right"))
         if not self.strict and taken < len(ids):  # a sample's pieces stay in one stretch
             whole = np.flatnonzero(ends[:taken] % per_step == 0)
@@ -270,7 +273,7 @@ class _Cut:
 
     def _plan(self, ids: np.ndarray, run: Run) -> Schedule:
         try:
-            return self.planner(self.draws.kept[ids], run)
+            return self.planner(self.draws.kept[ids], run.of_samples(ids))
         except RowError as error:
             raise RowError(ids[error.row], error.problem) from None
 
@@ -285,7 +288,9 @@ def _spread_over(steps: int, schedule: Schedule, run: Run, plan: Planner) -> Sch
         whole = parts[at]
         halves = []
         for half in np.array_split(np.argsort(whole.sample_ids, kind="stable"), 2):
-            step = plan(whole.lengths[half], run) if len(half) else None
+            lengths = whole.lengths[half]
+            squares = None if whole.squares is None else whole.squares[half]
+            step = plan(lengths, run.of_pieces(lengths, squares)) if len(half) else None
             if step is None or step.steps > 1:
                 raise ConfigError(
                     f"The samples are too long to fill exactly the steps of {_limit(run)}. Raise "

@@ -21,6 +21,7 @@ class Batches:
     lengths: np.ndarray
     bounds: np.ndarray
     start: np.ndarray | None = None  # a placement to improve on
+    squares: np.ndarray | None = None  # the pieces' attention, if they are bundles
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -34,10 +35,15 @@ class Batches:
         bounds = self.bounds[start : stop + 1]
         pieces = slice(bounds[0], bounds[-1])
         placed = None if self.start is None else self.start[:, pieces]
-        return type(self)(self.lengths[pieces], bounds - bounds[0], placed)
+        return type(self)(self.lengths[pieces], bounds - bounds[0], placed, self.squares_of(pieces))
 
     def where(self, chosen: np.ndarray) -> Self:
-        return type(self)(self.lengths[chosen[self.step]], bounds_of(np.diff(self.bounds)[chosen]))
+        pieces = chosen[self.step]
+        bounds = bounds_of(np.diff(self.bounds)[chosen])
+        return type(self)(self.lengths[pieces], bounds, None, self.squares_of(pieces))
+
+    def squares_of(self, pieces: np.ndarray | slice) -> np.ndarray | None:
+        return None if self.squares is None else self.squares[pieces]
 
 
 # A placement has the rows WAVE, RANK and SIZE, and a column for each piece: its micro-batch, the
@@ -73,6 +79,7 @@ def assemble(batches: Batches, placement: np.ndarray, run: Run) -> Schedule:
         sample_offsets=np.zeros(len(order), np.int64),
         lengths=lengths,
         padded_lengths=_padded(lengths, bounds, sizes, run),
+        squares=batches.squares_of(order),
     )
 
 

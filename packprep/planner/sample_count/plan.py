@@ -32,7 +32,7 @@ def plan_sample_count(
         if len(bounds) > 1:
             # A user's scheduler is registered in this process only.
             pool = executor if run.steps.scheduler in BUILT_IN else None
-            batches = Batches(pieces.lengths, bounds)
+            batches = Batches(pieces.lengths, bounds, squares=pieces.squares)
             scheduler = find_scheduler(run.steps.scheduler)
             yield pieces.with_origins(schedule_steps(batches, scheduler, run, workers, pool))
 

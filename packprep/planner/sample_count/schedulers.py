@@ -49,10 +49,10 @@ def find_scheduler(name: str) -> Scheduler:
     return SCHEDULERS[name]
 
 
-def schedule_step(lengths: np.ndarray, run: Run) -> Schedule:
+def schedule_step(lengths: np.ndarray, run: Run, squares: np.ndarray | None = None) -> Schedule:
     """One step of these pieces, which must fit. Its sample ids are their positions."""
     run = run.with_steps(waves=0, samples=len(lengths))
-    batches = Batches(lengths.astype(np.int32), np.array([0, len(lengths)]))
+    batches = Batches(lengths.astype(np.int32), np.array([0, len(lengths)]), squares=squares)
     return _schedule_run(find_scheduler(run.steps.scheduler), run, (0, batches))
 
 

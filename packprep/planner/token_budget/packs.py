@@ -109,8 +109,12 @@ class Packs:
             part = self.part(start, stop)
             padded = part.padded_lengths(run)
             tokens[start:stop] = row_sums(padded, part.bounds)
-            squares[start:stop] = row_sums(attention(padded, run.costs.windows), part.bounds)
+            squares[start:stop] = row_sums(part.squares(padded, run), part.bounds)
         return tokens, squares
+
+    def squares(self, padded: np.ndarray, run: Run) -> np.ndarray:
+        """Each piece's attention, at these padded lengths."""
+        return run.parts.squares[self.pieces] if run.parts else attention(padded, run.costs.windows)
 
     def times(self, run: Run) -> np.ndarray:
         """How long each pack takes, by the cost model."""

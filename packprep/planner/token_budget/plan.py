@@ -72,7 +72,7 @@ def plan_token_budget(
 def _plan_chunk(workers: int, chunk: Chunk) -> tuple[Schedule, bool, Pieces]:
     """The chunk's steps, whether their drift is within the limit, and the pieces left over."""
     lengths = chunk.pieces.lengths
-    run = chunk.run
+    run = chunk.run.of_pieces(lengths, chunk.pieces.squares)
     if run.grid.dynamic_cp:
         size, fill = _best_base(lengths, run, workers)
         schedule, within_limit = _in_groups_of(size, fill, lengths, run, workers, chunk.last)
@@ -99,8 +99,10 @@ def _improve(
 ) -> Schedule:
     """Place each step's pieces anew, by the sample-count planner. Drift does not change."""
     bounds = schedule.bounds[step_bounds(schedule)]
-    batches = Batches(schedule.lengths, bounds, placement_of(schedule))
-    pieces = Pieces(schedule.lengths, schedule.sample_ids, schedule.sample_offsets)
+    batches = Batches(schedule.lengths, bounds, placement_of(schedule), schedule.squares)
+    pieces = Pieces(
+        schedule.lengths, schedule.sample_ids, schedule.sample_offsets, schedule.squares
+    )
     return pieces.with_origins(schedule_steps(batches, balanced, run, workers, executor))
 
 

@@ -70,7 +70,7 @@ def _add_packs(packs: Packs, missing: int, wanted_donors: int, run: Run) -> Pack
     bounds = np.append(packs.bounds, np.full(missing, packs.bounds[-1]))
     counts = np.diff(bounds)
     sizes = aligned(packs.lengths, run.grid.alignment).astype(np.int64)
-    costs = np.rint(piece_costs(sizes, run.costs)).astype(np.int64)
+    costs = np.rint(piece_costs(sizes, run.costs, packs.squares(sizes, run))).astype(np.int64)
     by_piece = _ByPiece(sizes, costs, pack=np.repeat(np.arange(total), counts))
     by_pack = _ByPack(
         room=run.grid.capacity - row_sums(sizes, bounds),

@@ -46,7 +46,7 @@ class Bands:
         return cls(tops, [(label, _BLUES[band]) for label, band in zip(labels, used, strict=True)])
 
     def index(self, lengths: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.tops, lengths)
+        return np.searchsorted(self.tops[:-1], lengths)
 
 
 def time_chart(stats: Stats) -> Chart:
@@ -74,7 +74,8 @@ def length_chart(survey: Survey) -> Chart:
     # Whole edges, since bins narrower than one token would show as a comb.
     edges = np.unique(np.maximum(np.floor(edges + 1e-6), 0.5))
     bins = np.searchsorted(edges, lengths) - 1
-    kinds = counts, counts * lengths, counts * piece_costs(lengths, survey.run.costs)
+    costs = piece_costs(lengths, survey.like_its_pieces(survey.run).costs)
+    kinds = counts, counts * lengths, counts * costs
     pieces, tokens, work = (np.bincount(bins, kind, len(edges) - 1) / kind.sum() for kind in kinds)
     legend = [("pieces", PALE), ("tokens", BLUE), ("simulated work", ORANGE)]
     canvas = Canvas("The distribution of lengths", legend, 190)

@@ -2,9 +2,7 @@
 
 import logging
 import os
-import re
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Iterator
 from numbers import Integral
 
 import numpy as np
@@ -13,16 +11,12 @@ from packprep.corpus.samples import IGNORE
 from packprep.errors import ConfigError
 from packprep.plan.stored import Plan, StoredStep
 from packprep.ragged import bounds_of
+from packprep.report.render.marked_text import Decode, as_ids, inert, marked, sizes, text_lines
+from packprep.report.render.tree_text import tree_lines
+from packprep.schedule import slice_packs
 from packprep.settings.flags import flag
 from packprep.settings.scan_config import invalid, is_number
 from packprep.wording import counted
-
-Decode = Callable[[list[int]], str]
-
-_MARKS = "⟦⟧"  # around targets
-_BAR = "| "  # starts each line of a sample, so that no text can pass for a boundary
-_CONTEXT = 8  # tokens: what a token decodes to depends on those before it
-_UNUSUAL = re.compile(r"[^\t\n -~\u200c\u200d]")  # the two joiners are part of many words
 
 _log = logging.getLogger("packprep")
 
@@ -47,10 +41,6 @@ def _check(name: str, value: int, count: int, reason: str) -> None:
         raise ConfigError(f"{flag(name)} {value} is too large: {reason}. Give 0 to {count - 1}.")
 
 
-def as_ids(ids: list[int]) -> str:
-    return "".join(f" {token}" for token in ids)
-
-
 def decoder(plan: Plan, tokenizer: str | os.PathLike[str] | None, trust_code: bool) -> Decode:
     """With the given tokenizer, or else the plan's, or else as ids."""
     from packprep.corpus.text.tokenizer import load_tokenizer
@@ -61,7 +51,7 @@ def decoder(plan: Plan, tokenizer: str | os.PathLike[str] | None, trust_code: bo
         try:  # the plan may be anyone's, so its own --trust-remote-code does not count
             return load_tokenizer(str(plan.manifest.tokenizer), trust_code).decode
         except ConfigError as error:
-            _log.warning(f"showing token ids. {_inert(str(error))}")
+            _log.warning(f"showing token ids. {inert(str(error))}")
     elif not plan.manifest.settings.lengths:
         _log.info("Showing token ids. To see text, pass --tokenizer.")
     return as_ids
@@ -79,12 +69,15 @@ def pack_lines(plan: Plan, stored: StoredStep, pack: int, decode: Decode) -> Ite
         yield f"{place}: a filler pack, with no sample."
         return
     tokens = None if plan.manifest.settings.lengths else plan.read_packs(stored, np.array([pack]))
-    sizes = _sizes(bounds[-1], stored.loss_tokens[pack])
-    yield f"{place}: {counted(len(pieces), 'piece')}, {sizes}."
+    held = sizes(bounds[-1], stored.loss_tokens[pack])
+    yield f"{place}: {counted(len(pieces), 'piece')}, {held}."
     if tokens is None:
         yield "The plan was made with --lengths, so it has no tokens to show.\n"
     else:
-        yield f"The model learns to predict what is {_marked('marked')}."
+        yield f"The model learns to predict what is {marked('marked')}."
+    if tokens and schedule.branches:
+        yield from tree_lines(slice_packs(schedule, pack, pack + 1), tokens, decode)
+        return
     for number, piece in enumerate(pieces):
         start, stop = bounds[number : number + 2]
         name = f"sample {schedule.sample_ids[piece]}"
@@ -94,64 +87,9 @@ def pack_lines(plan: Plan, stored: StoredStep, pack: int, decode: Decode) -> Ite
             yield f"--- {name}: {counted(stop - start, 'token')}"
             continue
         mask = tokens.loss_mask[start:stop]  # by slot: whether the next token is a target
-        yield f"\n--- {name}: {_sizes(stop - start, mask.sum())}"
-        runs = _runs(tokens.input_ids[start:stop].tolist(), np.r_[False, mask[:-1]], decode)
-        text = "".join(_marked(text) if is_target else _inert(text) for text, is_target in runs)
-        yield from (_BAR + line for line in text.split("\n"))
+        yield f"\n--- {name}: {sizes(stop - start, mask.sum())}"
+        yield from text_lines(tokens.input_ids[start:stop], np.r_[False, mask[:-1]], decode)
         label = int(tokens.last_labels[number])
         if label != IGNORE:
-            following = _marked(decode([label]).replace("\n", "\\n"))
+            following = marked(decode([label]).replace("\n", "\\n"))
             yield f"The sample is cut here. The last slot predicts its next token, {following}."
-
-
-def for_terminal(text: str, encoding: str, paint: Callable[[str], str]) -> str:
-    """The text of `pack_lines` with its targets painted, in characters that the encoding has.
-
-    A sample's own ⟦ and ⟧ were escaped, so all that are left are marks.
-    """
-    opens, closes = tuple(_MARKS) if _MARKS.encode(encoding, "ignore") else ("[[", "]]")
-
-    def painted(targets: re.Match[str]) -> str:
-        lines = [line and paint(line) for line in targets[1].split("\n" + _BAR)]
-        return opens + ("\n" + _BAR).join(lines) + closes
-
-    text = re.sub("⟦([^⟧]*)⟧", painted, text)
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _sizes(tokens: int, targets: int) -> str:
-    return f"{counted(tokens, 'token')}, {counted(targets, 'target')}"
-
-
-def _marked(text: str) -> str:
-    return f"⟦{_inert(text)}⟧"
-
-
-def _inert(text: str) -> str:
-    """With escapes for whatever could steer a terminal, hide text or pass for a mark."""
-
-    def escape(found: re.Match[str]) -> str:
-        is_plain = found[0].isprintable() and found[0] not in _MARKS
-        return found[0] if is_plain else ascii(found[0])[1:-1]
-
-    return _UNUSUAL.sub(escape, text)
-
-
-def _runs(ids: list[int], is_target: np.ndarray, decode: Decode) -> list[tuple[str, bool]]:
-    """The text of each run of targets, and of each run between them.
-
-    A run's text is what it adds to the text of the few tokens before it.
-    """
-    cuts = [0, *(np.flatnonzero(np.diff(is_target)) + 1).tolist(), len(ids)]
-    texts: list[str] = []
-    for start, stop in pairwise(cuts):
-        lead = max(start - _CONTEXT, 0)
-        without_run = decode(ids[lead:start])
-        with_run = decode(ids[lead:stop])
-        shared = len(without_run)
-        while not with_run.startswith(without_run[:shared]):
-            shared -= 1
-        if shared < len(without_run):  # the cut is inside a character, which goes to the later run
-            texts[-1] = texts[-1].removesuffix(without_run[shared:])
-        texts.append(with_run[shared:])
-    return list(zip(texts, is_target[cuts[:-1]].tolist(), strict=True))

@@ -1,8 +1,9 @@
-"""What a plan continues, holds out and weighs."""
+"""What a plan bundles, continues, holds out and weighs."""
 
 from collections.abc import Iterator
 
 from packprep.plan.manifest import Manifest
+from packprep.report.render.bundles import bundle_lines
 from packprep.settings.ramp import ramp_steps
 from packprep.storage.names import HOLDOUT
 from packprep.wording import counted, printable
@@ -11,6 +12,7 @@ from packprep.wording import counted, printable
 def stage_lines(manifest: Manifest) -> Iterator[str]:
     config = manifest.settings
     stage = manifest.stage
+    yield from bundle_lines(manifest)
     for link in manifest.chain:
         trained = f"{counted(link.steps, 'step')} and {counted(link.tokens, 'token')}"
         yield f"Follows {trained} of {printable(link.path)}."

@@ -72,13 +72,14 @@ class Summary:
         figures = self.figures
         gain, *remarks = gain_lines(manifest)
         targets = None if manifest.settings.lengths else counts.loss_tokens
+        tokens = manifest.branch_tokens
         some_steps = f" on {survey.steps:,} of the steps" if survey.steps < counts.steps else ""
         lines = [
             f"Read {counted(counts.samples_read, 'sample')} "
             f"with {counted(counts.tokens_read, 'token')} "
             f"from {counted(len(manifest.files), 'file')}.",
             *(counts.changes() or [nothing_changed(manifest.left_out, "skipped, cut or split")]),
-            *reading_lines(manifest.reading, manifest.left_out, counts.tokens, targets, MANIFEST),
+            *reading_lines(manifest.reading, manifest.left_out, tokens, targets, MANIFEST),
             *stage_lines(manifest),
             *(_repeats(manifest) if manifest.is_blend else []),
             f"Wrote {_steps(manifest)} to {place_of(self._plan)} "

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packprep.costs.times import piece_costs
+from packprep.costs.times import useful_costs
 from packprep.errors import ConfigError
 from packprep.plan.stored import Plan
 from packprep.ragged import row_maxima, row_sums
@@ -145,7 +145,7 @@ class Timeline:
     def _band_shares(self, bands: Bands) -> np.ndarray:
         """Packs by bands of length: the share of the pack's work."""
         lengths = self._schedule.lengths
-        costs = piece_costs(lengths, self._run.costs)
+        costs = useful_costs(self._schedule, self._run.costs)
         sizes = np.diff(self._schedule.bounds)
         work = sums_by_kind(costs, sizes, bands.index(lengths), len(bands.tops))
         return work / np.maximum(work.sum(axis=1, keepdims=True), 1)

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from packprep.corpus.samples import IGNORE
 from packprep.runtime.checks.model_limits import rows_of
 from packprep.runtime.checks.untouched import untouched
 from packprep.runtime.replay.batch import Batch
+from packprep.runtime.replay.tree import TREES_REFUSED, Tree
 
 _AROUND = 24  # tokens in the samples before and after the watched one
 _WATCHED = 8
@@ -22,8 +25,9 @@ _LEAK_IN_NOISE = 0.02
 _NOISE = _LEAK / 10  # rounding above this could pass for a leak
 _SHIFT = 0.25  # against a lone sample, coarser: half precision moves outputs when shapes change
 _ROUNDING = 1e-6  # absolute, for a model whose outputs do not depend on earlier tokens
-# How transformers says that a recurrent layer lacks the kernels for a pack.
-_REFUSAL = re.compile("keep packed sequences apart|seq_idx")
+# How transformers says that a recurrent layer lacks a pack's kernels, and how we refuse trees.
+_REFUSAL = re.compile(f"keep packed sequences apart|seq_idx|{TREES_REFUSED}")
+_SHARED = 4  # in a tree, of the watched sample's slots
 
 
 def samples_stay_apart(
@@ -31,14 +35,18 @@ def samples_stay_apart(
     forward: Callable[[Batch], torch.Tensor] | None = None,
     *,
     device: torch.device | str | None = None,
+    trees: bool = False,
 ) -> bool:
     """Run six tiny batches, and tell whether a packed sample gets the outputs that it gets alone.
 
     `forward` gives a batch's logits, with the slots first or after a dimension of 1. By default
     the model is called with `batch.as_hf()`. The model and the random state stay as they were.
+
+    With `trees`, six more check a branch that shares its first slots with the branch before it.
     """
+    place = torch.device(device or next(model.parameters()).device)
     try:
-        return _compare(model, forward, torch.device(device or next(model.parameters()).device))
+        return all(_compare(model, forward, place, shared) for shared in [0, _SHARED][: 1 + trees])
     except (ValueError, NotImplementedError) as error:
         if _REFUSAL.search(str(error)):
             return False
@@ -46,20 +54,24 @@ def samples_stay_apart(
 
 
 def _compare(
-    model: torch.nn.Module, forward: Callable[[Batch], torch.Tensor] | None, device: torch.device
+    model: torch.nn.Module,
+    forward: Callable[[Batch], torch.Tensor] | None,
+    device: torch.device,
+    shared: int,
 ) -> bool:
     types = set()
 
     def logits_of(*samples: torch.Tensor) -> torch.Tensor:
-        batch = pack_of(samples, device)
+        batch = _tree_of(samples, shared, device) if shared else pack_of(samples, device)
         logits = logits_for(model, batch.as_hf()) if forward is None else forward(batch)
         types.add(logits.dtype)
         return logits.reshape(len(batch.tokens), -1)
 
     def outputs(*samples: torch.Tensor) -> torch.Tensor:
-        """Of the sample in the middle, but for its first token."""
+        """Of the sample in the middle, but for its first token and its shared slots."""
         start = _AROUND if len(samples) > 1 else 0
-        return logits_of(*samples)[start + 1 : start + _WATCHED].to(torch.float32, copy=True)
+        own = slice(start + max(shared, 1), start + _WATCHED)
+        return logits_of(*samples)[own].to(torch.float32, copy=True)
 
     with untouched(model, device):
         ids = _usable_ids(model, logits_of)
@@ -116,6 +128,18 @@ def logits_for(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         del inputs[name]
     output = model(**inputs)
     return output["logits"] if isinstance(output, dict) else output[0]
+
+
+def _tree_of(samples: Sequence[torch.Tensor], shared: int, device: torch.device) -> Batch:
+    """Of three samples, the first becomes a branch that begins as the second does."""
+    if len(samples) == 1:
+        return pack_of(samples, device)
+    before, watched, after = samples
+    batch = pack_of([torch.cat([watched[:shared], before]), watched[shared:], after], device)
+    depths = np.array([0, shared, 0])
+    positions = batch.position_ids + torch.from_numpy(depths).to(device)[batch.piece_ids]
+    tree = Tree(np.array([shared + len(before), len(watched) - shared, len(after)]), depths)
+    return replace(batch, position_ids=positions, tree=tree)
 
 
 def pack_of(samples: Sequence[torch.Tensor], device: torch.device | str) -> Batch:

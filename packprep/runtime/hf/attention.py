@@ -12,6 +12,8 @@ from packprep.errors import ConfigError
 from packprep.runtime.hf.bounds import piece_sizes
 from packprep.runtime.hf.context_parallel import across_ranks
 from packprep.runtime.hf.layers import is_recurrent, separate_layers
+from packprep.runtime.hf.trees import Reach, allow_trees, attend_in_tree
+from packprep.runtime.replay.tree import TREE, without_trees
 
 NAME = "packprep"
 _READ_THEIR_MASK = {"doge"}  # outside the attention function, so it must be a tensor
@@ -20,8 +22,8 @@ _READ_THEIR_MASK = {"doge"}  # outside the attention function, so it must be a t
 def use_packed_attention(model: PreTrainedModel) -> None:
     """Replace sdpa, which on a pack computes and then masks the scores between all samples.
 
-    It also keeps samples apart in a hybrid model's recurrent layers. A batch that is not from
-    `as_hf()` still runs as before.
+    It also attends along trees, and keeps samples apart in a hybrid model's recurrent layers. A
+    batch that is not from `as_hf()` still runs as before.
     """
     if not takes_packed_attention(model):
         raise ConfigError(
@@ -31,6 +33,7 @@ def use_packed_attention(model: PreTrainedModel) -> None:
     AttentionMaskInterface.register(NAME, _defer_mask)
     model.set_attn_implementation(NAME)
     separate_layers(model)
+    allow_trees(model)
 
 
 def takes_packed_attention(model: PreTrainedModel) -> bool:
@@ -52,14 +55,20 @@ class _DeferredMask:
         self.dense = self.dense or (sdpa_mask(**self.arguments),)
         return self.dense[0]
 
+    @property
+    def reach(self) -> Reach:
+        size = self.arguments.get("local_size")
+        chunk = getattr(self.arguments.get("config"), "attention_chunk_size", None)
+        return Reach(size, is_chunk=bool(size) and size == chunk)
+
     def of_piece(self, size: int, device: torch.device) -> torch.Tensor | None:
         """None for plain causal attention, which a piece within the window or chunk has."""
-        reach = self.arguments.get("local_size") or size
+        reach = self.reach.size or size
         if size <= reach:
             return None
         keys = torch.arange(size, device=device)
         queries = keys[:, None]
-        if reach == getattr(self.arguments.get("config"), "attention_chunk_size", None):
+        if self.reach.is_chunk:
             is_near = keys // reach == queries // reach
         else:
             is_near = keys > queries - reach
@@ -84,6 +93,11 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     mask = attention_mask
     sums = kwargs.get("cu_seq_lens_q")
+    tree = kwargs.pop(TREE, None)
+    if tree is not None:
+        if not isinstance(mask, _DeferredMask) or kwargs.get("position_bias") is not None:
+            raise ConfigError(without_trees("This model has a mask or a bias of its own, and"))
+        return attend_in_tree(module, (query, key, value), tree, mask.reach, **kwargs), None
     if not isinstance(mask, _DeferredMask):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     if sums is None or kwargs.get("position_bias") is not None:

@@ -38,8 +38,12 @@ class Cut:
 
 
 def model_inputs(batch: Batch) -> dict[str, Any]:
-    """As `as_hf()`, but also for a pack that is cut. The caller applies any weights."""
+    """As `as_hf()`, for a model that was made ready. The caller applies any weights.
+
+    The pack may be cut, and a tree has no guard, which a trainer would take for a mask.
+    """
     inputs = replace(batch, cp_layout="whole", weights=None).as_hf()
+    inputs.pop("attention_mask", None)
     if batch.cp_size > 1:
         inputs[CUT] = Cut.of(batch)
     return inputs

@@ -1,7 +1,7 @@
-"""A Trainer's evaluation on a plan: the exact mean over its targets, in all and by source."""
+"""A Trainer's evaluation on a plan. Each kind of loss fills in the methods at the top."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -11,15 +11,11 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
 
 from packprep.errors import ConfigError
-from packprep.runtime.checks.leaks import logits_for
 from packprep.runtime.checks.model_check import ModelCheck, refuse
 from packprep.runtime.checks.model_limits import limits_of_model
-from packprep.runtime.hf.context_parallel import model_inputs
-from packprep.runtime.hf.readiness import make_ready
 from packprep.runtime.hf.settings import cut_conflicts
-from packprep.runtime.replay.batch import changed
+from packprep.runtime.replay.batch import Batch, Step, changed
 from packprep.runtime.replay.reader import PackedReader
-from packprep.runtime.replay.source_losses import SourceLosses, token_losses
 from packprep.runtime.replay.tensors import to_device
 
 _STEP = "packprep_eval_step"
@@ -31,7 +27,6 @@ class EvalPlan(Dataset):
 
     def __init__(self, reader: PackedReader) -> None:
         self.reader = reader
-        self.losses = SourceLosses(reader)
         self.check = ModelCheck(reader)
         self.is_ready = False
 
@@ -62,6 +57,26 @@ class PlanEvaluation(Trainer):
     eval_dataset: Any
     _reader_options: dict[str, Any]
     _evaluating: EvalPlan | None = None
+
+    def _plan_conflicts(self, reader: PackedReader) -> Iterable[str]:
+        """Why this trainer's loss cannot be taken on a plan."""
+        raise NotImplementedError
+
+    def _make_ready(self, model: Any, reader: PackedReader) -> None:
+        raise NotImplementedError
+
+    def _start_evaluation(self, reader: PackedReader) -> None:
+        raise NotImplementedError
+
+    def _evaluate_on(self, model: Any, reader: PackedReader, step: Step) -> None:
+        raise NotImplementedError
+
+    def _end_evaluation(self, reader: PackedReader, name: str) -> dict[str, float]:
+        """The loss, under this name, over all ranks."""
+        raise NotImplementedError
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return changed(batch, partial(to_device, device=self.args.device))
 
     def _open_plans(self, given: Any) -> Any:
         if isinstance(given, Mapping):
@@ -98,12 +113,13 @@ class PlanEvaluation(Trainer):
         if not isinstance(plan, EvalPlan):
             return super().evaluation_loop(dataloader, *others, **keywords)
         self._evaluating = plan
-        plan.losses = SourceLosses(plan.reader)
+        self._start_evaluation(plan.reader)
         try:
             output = super().evaluation_loop(dataloader, *others, **keywords)
         finally:
             self._evaluating = None
-        output.metrics.update(plan.losses.take(f"{keywords.get('metric_key_prefix', 'eval')}_loss"))
+        name = f"{keywords.get('metric_key_prefix', 'eval')}_loss"
+        output.metrics.update(self._end_evaluation(plan.reader, name))
         return output._replace(num_samples=plan.reader.setup.samples)
 
     def prediction_step(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
@@ -111,15 +127,13 @@ class PlanEvaluation(Trainer):
         if plan is None:
             return super().prediction_step(model, inputs, *others, **keywords)
         step = inputs[_STEP]
-        move = partial(to_device, device=self.args.device)
         with torch.no_grad(), self.compute_loss_context_manager():
             if not plan.is_ready:
                 limits = limits_of_model(self.model)
                 refuse([*cut_conflicts(plan.reader.setup), *plan.check.conflicts(limits)])
-                make_ready(model, plan.reader, self.args.device)
+                refuse(self._plan_conflicts(plan.reader))
+                self._make_ready(model, plan.reader)
                 plan.is_ready = True
             plan.check.check_step(step, plan.reader.setup.job)
-            for batch in (changed(batch, move) for batch in step):
-                logits = logits_for(model, model_inputs(batch))
-                plan.losses.add(batch, token_losses(logits, batch.labels))
+            self._evaluate_on(model, plan.reader, step)
         return None, None, None

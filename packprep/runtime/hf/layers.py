@@ -8,6 +8,7 @@ from torch import nn
 
 from packprep.runtime.checks.untouched import untouched
 from packprep.runtime.hf.bounds import piece_sizes
+from packprep.runtime.replay.tree import TREE
 
 _PACK_KEYS = "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _PROBE = 8  # tokens in each of the two samples that try a layer's own kernels
@@ -121,6 +122,10 @@ class _Tempered:
         layer = self._layer
         cut = keywords.get("packprep_cut")
         positions = cut.positions if cut else _positions(sums, hidden_states.shape[1])
+        tree = keywords.get(TREE)
+        if tree:
+            shared = sums.new_tensor(tree.shared).repeat_interleave(sums.new_tensor(tree.sizes))
+            positions = positions + shared
         levels = torch.floor((positions.float() + 1) / layer.floor_scale)
         scales = 1 + layer.attn_scale * levels.log1p()[:, None]
         layer.attn_temperature_tuning = False

@@ -1,15 +1,19 @@
-"""A Trainer's loss on a plan: with the plan's weights, and logged by source."""
+"""A Trainer's cross-entropy on a plan: with the plan's weights, and logged by source."""
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from transformers import Trainer
 
 from packprep.errors import ConfigError
-from packprep.runtime.replay.batch import Batch
+from packprep.runtime.checks.leaks import logits_for
+from packprep.runtime.hf.context_parallel import model_inputs
+from packprep.runtime.hf.planned import OnPlan
+from packprep.runtime.hf.readiness import make_ready
+from packprep.runtime.hf.settings import token_mean_conflicts
+from packprep.runtime.replay.batch import Batch, Step
 from packprep.runtime.replay.reader import PackedReader
 from packprep.runtime.replay.source_losses import SourceLosses, token_losses
 
@@ -17,17 +21,47 @@ _KNOWN_LOSSES = "packprep.", "transformers.", "trl.", "axolotl."  # modules of `
 _log = logging.getLogger("packprep")
 
 
-class PlanLosses(Trainer):
-    """A part of the class that `with_plan` makes."""
+class Supervised(OnPlan):
+    """For `Trainer` and `SFTTrainer`. Evaluation gives the exact mean over a plan's targets."""
 
-    reader: PackedReader
     _running: tuple[Batch, float] | None = None  # a micro-batch, and its step's `loss_scale`
     _source_losses: SourceLosses | None = None
 
-    def _start_losses(self) -> None:
+    def train(self, *arguments: Any, **keywords: Any) -> Any:
         has_sources = len(self.reader.sources) > 1
         self._source_losses = SourceLosses(self.reader) if has_sources else None
         self._has_warned = False
+        return super().train(*arguments, **keywords)
+
+    def _plan_conflicts(self, reader: PackedReader) -> Iterable[str]:
+        return reader.setup.supervised_conflicts("the trainer's", takes_trees=True)
+
+    def _loss_conflicts(self) -> Iterable[str]:
+        own = self._plan_conflicts(self.reader)
+        return [*own, *token_mean_conflicts(self), *_weight_conflicts(self)]
+
+    def _make_ready(self, model: Any, reader: PackedReader) -> None:
+        make_ready(model, reader, self.args.device)
+
+    def _train_on(self, model: Any, step: Step, micro_batch: int) -> torch.Tensor:
+        targets = torch.full((), max(step.loss_tokens, 1), device=self.args.device)
+        self.current_gradient_accumulation_steps = len(step)  # auxiliary losses are means over them
+        batch = self._on_device(step[micro_batch])
+        self._running = batch, step.loss_scale
+        loss = self._backward(model, model_inputs(batch) | {"num_items_in_batch": targets}, targets)
+        self._running = None
+        return loss
+
+    def _start_evaluation(self, reader: PackedReader) -> None:
+        self._eval_losses = SourceLosses(reader)
+
+    def _evaluate_on(self, model: Any, reader: PackedReader, step: Step) -> None:
+        for batch in map(self._on_device, step):
+            logits = logits_for(model, model_inputs(batch))
+            self._eval_losses.add(batch, token_losses(logits, batch.labels))
+
+    def _end_evaluation(self, reader: PackedReader, name: str) -> dict[str, float]:
+        return self._eval_losses.take(name)
 
     def compute_loss(self, model: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
         is_weighted = self.reader.setup.is_weighted
@@ -73,7 +107,7 @@ def _token_losses(outputs: Any, batch: Batch) -> torch.Tensor | None:
     return None if logits is None else token_losses(logits, batch.labels)
 
 
-def weight_conflicts(trainer: Any) -> Iterator[str]:
+def _weight_conflicts(trainer: Any) -> Iterator[str]:
     """A weighted loss is plain cross-entropy."""
     if not trainer.reader.setup.is_weighted:
         return

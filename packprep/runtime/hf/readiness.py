@@ -1,6 +1,6 @@
 """Make a model ready for a plan's packs, and refuse one that would train wrongly on them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,10 @@ from packprep.runtime.checks.untouched import untouched
 from packprep.runtime.hf.attention import NAME, takes_packed_attention, use_packed_attention
 from packprep.runtime.hf.context_parallel import across_ranks, model_inputs
 from packprep.runtime.hf.layers import is_recurrent, separate_layers
+from packprep.runtime.hf.trees import RECURRENT, allow_trees, over_trees
+from packprep.runtime.replay.batch import Batch
 from packprep.runtime.replay.reader import PackedReader
+from packprep.runtime.replay.tree import without_trees
 
 _CUT_ERROR = 0.05  # of the change that earlier tokens make. Half precision stays well below it.
 _ROUNDING = 0.02  # of the logits' spread
@@ -31,17 +34,36 @@ def adapt(model: torch.nn.Module) -> None:
         separate_layers(inner)
 
 
+def keep_apart(
+    model: torch.nn.Module,
+    reader: PackedReader,
+    device: torch.device,
+    forward: Callable[[Batch], torch.Tensor] | None = None,
+) -> None:
+    """The part of `make_ready` that does not concern the model's own loss."""
+    setup = reader.setup
+    adapt(model)
+    if setup.cp_groups.sizes:
+        _allow_cuts(model)
+    if setup.has_trees:
+        _allow_trees(model)
+    if not setup.is_packed or samples_stay_apart(
+        model, forward, device=device, trees=setup.has_trees
+    ):
+        return
+    if setup.has_trees and samples_stay_apart(model, forward, device=device):
+        raise ConfigError(without_trees("This model fails the check of trees: it"))
+    remedy = "" if setup.bundles else ", or plan with --scheduler unpacked"
+    raise ConfigError(
+        "In this model the samples of a pack see each other, so training would be silently "
+        f"wrong. Use another attention implementation{remedy}."
+    )
+
+
 def make_ready(model: torch.nn.Module, reader: PackedReader, device: torch.device) -> None:
     """Every rank calls this, with its outermost wrapper."""
-    adapt(model)
+    keep_apart(model, reader, device)
     is_cut = bool(reader.setup.cp_groups.sizes)
-    if is_cut:
-        _allow_cuts(model)
-    if reader.setup.is_packed and not samples_stay_apart(model, device=device):
-        raise ConfigError(
-            "In this model the samples of a pack see each other, so training would be silently "
-            "wrong. Use another attention implementation, or plan with --scheduler unpacked."
-        )
     needs_shift = is_cut or reader.config.overlong in ("split", "truncate")
     with untouched(model, device):
         refuse(_loss_conflicts(model, device, needs_shift))
@@ -82,6 +104,18 @@ def _allow_cuts(model: torch.nn.Module) -> None:
             f"CP needs sdpa or FlashAttention, and the model uses {name}. Change that."
         )
     ALL_ATTENTION_FUNCTIONS[name] = across_ranks(ALL_ATTENTION_FUNCTIONS[name])
+
+
+def _allow_trees(model: torch.nn.Module) -> None:
+    if any(map(is_recurrent, model.modules())):
+        raise ConfigError(without_trees(RECURRENT))
+    inner = inner_model(model)
+    name = inner.config._attn_implementation if inner is not None else "its own"
+    if name != NAME and "flash" not in name:
+        raise ConfigError(without_trees(f"Unlike sdpa and FlashAttention, {name} attention"))
+    if name != NAME:
+        ALL_ATTENTION_FUNCTIONS[name] = over_trees(ALL_ATTENTION_FUNCTIONS[name])
+    allow_trees(inner)
 
 
 def _loss_conflicts(model: Any, device: torch.device, needs_shift: bool) -> Iterator[str]:

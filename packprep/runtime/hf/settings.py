@@ -9,7 +9,9 @@ from packprep.runtime.replay.opening import Setup
 from packprep.settings.config import PlanConfig
 
 
-def argument_conflicts(args: Any, batch_sizes: Collection[int]) -> Iterator[str]:
+def argument_conflicts(
+    args: Any, batch_sizes: Collection[int], sampling: str = "random"
+) -> Iterator[str]:
     """A sentence for each, with its remedy. `batch_sizes` are those that are let through."""
     sizes = "The plan sets a step's size, with --micro-batches or --global-batch-size"
     cases = [
@@ -18,7 +20,7 @@ def argument_conflicts(args: Any, batch_sizes: Collection[int]) -> Iterator[str]
         ("average_tokens_across_devices", True, "Ranks have unequal numbers of targets"),
         ("label_smoothing_factor", 0, "The smoothed loss misses the last target of a split piece"),
         ("ignore_data_skip", False, "A resumed run would repeat the plan's first steps"),
-        ("train_sampling_strategy", "random", "The plan sets the order"),
+        ("train_sampling_strategy", sampling, "The plan sets the order"),
         ("packing", False, "The plan is already packed"),
         ("assistant_only_loss", False, "The targets come from the masks in the plan's corpus"),
         ("completion_only_loss", None, "The targets come from the masks in the plan's corpus"),
@@ -50,6 +52,9 @@ def trainer_conflicts(trainer: Any, config: PlanConfig) -> Iterator[str]:
         yield "parallelism_config has TP, and this adapter runs only DP and CP. Leave it out."
     if trainer.compute_loss_func is not None:
         yield "compute_loss_func does not see the shifted labels. Override compute_loss instead."
+
+
+def token_mean_conflicts(trainer: Any) -> Iterator[str]:
     if getattr(trainer, "loss_is_scaled_for_ga", None) is False:
         yield "loss_is_scaled_for_ga=False would divide the step's mean once more. Leave it out."
     if not trainer.model_accepts_loss_kwargs:

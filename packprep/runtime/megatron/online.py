@@ -26,7 +26,7 @@ from packprep.runtime.replay.routes import NOBODY, all_to_all_route
 from packprep.runtime.replay.share import Columns, pack_columns
 from packprep.runtime.replay.slots import DUMMY_ID, lay_out, packs_on, with_dummies
 from packprep.runtime.replay.tensors import Device, stage, use_given_device
-from packprep.schedule import Schedule
+from packprep.schedule import Schedule, as_arrays
 from packprep.settings.config import PlanConfig
 from packprep.settings.run import Run
 
@@ -128,7 +128,7 @@ def _schedule(drawn: tuple[Run, Incoming] | Exception, job: Job) -> Message:
     width = sum(field.width for field in fields)
     rows = samples.rows.take(places, axis=0) if len(places) else np.empty((0, width), np.uint8)
     rows = wire.all_to_all(job.dp_cp, rows, route.sent, route.received).take(route.keep, axis=0)
-    return Message(values, arrays | vars(schedule) | {"rows": rows})
+    return Message(values, arrays | as_arrays(schedule) | {"rows": rows})
 
 
 def _offer(run: Run, samples: Incoming) -> Message:

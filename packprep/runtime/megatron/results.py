@@ -1,7 +1,7 @@
 """Send per-token results of an online step back to the ranks that its samples came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from packprep.runtime.megatron.incoming import field_of, from_rows, piece_starts
 from packprep.runtime.replay import slots
 from packprep.runtime.replay.routes import NOBODY
 from packprep.runtime.replay.slots import CpLayout, Spans
-from packprep.schedule import Schedule
+from packprep.schedule import Schedule, from_arrays
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class OnlineStep:
         arrays = message.arrays
         schedule = None
         if message.values["waves"]:
-            schedule = Schedule(**{field.name: arrays[field.name] for field in fields(Schedule)})
+            schedule = from_arrays(arrays)
         origins = arrays["pieces"], arrays["owners"], arrays["sizes"]
         return cls(schedule, *origins, message.values["cp"])
 

@@ -92,6 +92,7 @@ class Replay:
     def _check(self, config: Any, job: Job) -> Claims:
         found = [*settings.gradient_conflicts(config, job)]
         found += self._model_check.conflicts(self._limits)
+        found += self.reader.setup.supervised_conflicts("Megatron's")
         if self.reader.setup.is_weighted and not self._evaluates:
             found.append(unweighted("Megatron's"))
         found += _reader_conflicts(self.reader, job)

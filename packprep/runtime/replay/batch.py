@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, all_reduce
 
 from packprep.corpus.samples import IGNORE
 from packprep.errors import ConfigError
+from packprep.runtime.replay.pack_branches import PackBranches
+from packprep.runtime.replay.tree import TREE, Tree, TreeGuard, without_trees
 
 TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids", "extras", "weights"
-_WEIGHTED = "The plan's loss has weights, from --loss-mean sample or from its rows"
+_WEIGHTED = "The plan's loss has weights, from --loss-mean sample, its rows or shared targets"
 
 
 def unweighted(whose: str) -> str:
@@ -58,6 +61,8 @@ class Batch:
     extras: dict[str, torch.Tensor] = field(default_factory=dict)
     weights: torch.Tensor | None = None  # `loss_weights`, if the plan has any
     source_ends: tuple[int, ...] = ()  # for each source, the id after its last sample
+    branches: PackBranches | None = None  # in a plan with bundles, where each is a piece
+    tree: Tree | None = None  # in one whose branches share slots
 
     @property
     def loss_weights(self) -> torch.Tensor:
@@ -69,6 +74,66 @@ class Batch:
         """For each piece, an index into the reader's `sources`. A dummy piece has -1."""
         ends = self.sample_ids.new_tensor((0, *self.source_ends[:-1]))
         return torch.bucketize(self.sample_ids, ends, right=True) - 1
+
+    @property
+    def branch_samples(self) -> torch.Tensor:
+        """For each branch, its sample's id. A bundle's branches are side by side, and in order."""
+        return self.sample_ids[self.branch_pieces]
+
+    @property
+    def branch_indices(self) -> torch.Tensor:
+        """For each branch, its place in its bundle. Chosen is 0, and rejected 1."""
+        if self.branches is None:
+            return torch.zeros_like(self.branch_pieces)
+        return self._tensor(self.branches.indices)
+
+    @property
+    def branch_values(self) -> dict[str, torch.Tensor]:
+        """Such as `label` and `reward`: one float32 for each branch, NaN where it had none."""
+        values = self.branches.values if self.branches else {}
+        return {name: self._tensor(known) for name, known in values.items()}
+
+    @property
+    def branch_pieces(self) -> torch.Tensor:
+        """For each branch, the piece that it ends in. A flat sample's piece is one branch."""
+        if self.branches is None:
+            return (self.sample_ids >= 0).nonzero().flatten()
+        return self._tensor(self.branches.pieces)
+
+    def targets(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Every target of every branch: its slot, and the piece that the branch ends in."""
+        found = self.branches
+        if found and found.target_slots is not None and found.target_pieces is not None:
+            return self._tensor(found.target_slots), self._tensor(found.target_pieces)
+        slots = self.loss_mask.nonzero().flatten()
+        return slots, self.piece_ids[slots]
+
+    def branch_sums(self, values: torch.Tensor) -> torch.Tensor:
+        """From a value for each slot, each branch's sum over its targets. Weights do not count.
+
+        Under CP the group's ranks all call it, and all get the whole sums. Each rank's gradient is
+        that of its own slots.
+        """
+        if values.shape not in ((len(self.labels),), (1, len(self.labels))):
+            raise ConfigError(
+                f"branch_sums takes one value for each of the {len(self.labels):,} slots, and got "
+                f"the shape {tuple(values.shape)}."
+            )
+        slots, pieces = (indices.to(values.device) for indices in self.targets())
+        exact = torch.float32 if values.device.type == "mps" else torch.float64
+        sums = values.new_zeros(len(self.sample_ids), dtype=exact)
+        sums = sums.index_add(0, pieces, values.flatten()[slots].to(exact))
+        if self.cp_size > 1 and self.cp_layout != "whole":
+            if self.cp_group is None:
+                raise ConfigError("branch_sums needs this pack's CP group. Open it with groups=.")
+            total = sums.detach().clone()
+            all_reduce(total, group=self.cp_group)
+            sums = sums - sums.detach() + total
+        kind = torch.promote_types(values.dtype, torch.float32)
+        return sums[self.branch_pieces.to(values.device)].to(kind)
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.sample_ids.device)
 
     def as_hf(self, labels: bool = True) -> dict[str, Any]:
         """Keyword arguments for a Hugging Face causal model, whose `.loss` is then the sum.
@@ -101,11 +166,15 @@ class Batch:
             inputs["num_items_in_batch"] = 1
         if self.is_packed:  # recurrent layers need it, and without their kernels they refuse it
             inputs["seq_idx"] = self.piece_ids.int()[None]
+        if self.tree:
+            inputs |= {TREE: self.tree, "attention_mask": TreeGuard()}
         return inputs
 
     def as_megatron(self) -> dict[str, torch.Tensor]:
         """Megatron-Core's micro-batch, as `wrap_data_iterator` yields it."""
         self._require_whole("as_megatron()", "Megatron cuts a pack for CP itself")
+        if self.tree:
+            raise ConfigError(without_trees("Megatron's attention"))
         if self.weights is not None:
             raise ConfigError(unweighted("Megatron's"))
         names = "tokens", "labels", "position_ids", "loss_mask", "cu_seqlens", "cu_seqlens_padded"
@@ -143,7 +212,11 @@ class Step:
 
     `loss_tokens` counts its targets over all ranks. Multiply each micro-batch's summed loss by
     `loss_scale`, and gradients that are averaged over ranks become those of the mean over targets.
+    In a plan with bundles, `bundles` and `branches` count those over all ranks.
     """
+
+    bundles: int | None = None
+    branches: int | None = None
 
     def __init__(
         self,

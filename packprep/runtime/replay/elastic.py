@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from packprep.bundles.wholes import gather, spread, whole_bounds
 from packprep.errors import ConfigError
 from packprep.plan.stored import Plan
 from packprep.schedule import Schedule
@@ -46,19 +47,30 @@ def rebalance(planned: Schedule, run: Run) -> Schedule:
     from packprep.planner.sample_count.schedulers import schedule_step
 
     _require_fit(planned, run)
-    return schedule_step(planned.lengths, run)
+    if not planned.branches:
+        return schedule_step(planned.lengths, run)
+    wholes = gather(planned, run)
+    placed = schedule_step(wholes.lengths, run, wholes.squares)
+    bounds = whole_bounds(planned)
+    firsts = bounds[placed.sample_ids]
+    counts = np.diff(bounds)[placed.sample_ids]
+    schedule = spread(placed, firsts, counts, planned.lengths, run.grid.alignment)
+    return replace(schedule, branches=planned.branches.take(schedule.sample_ids))
 
 
 def check_fit(plan: Plan, first_step: int, run: Run) -> None:
-    """This reads the lengths of the remaining steps, but only if packs have become smaller."""
-    if run.longest_piece < plan.manifest.settings.longest_piece:
+    """This reads the lengths of the remaining steps, but only if one may no longer fit."""
+    may_grow = plan.manifest.bundles and run.grid != Run.of(plan.manifest.settings).grid
+    if may_grow or run.longest_piece < plan.manifest.settings.longest_piece:
         for part in plan.parts(first_step):
             _require_fit(part, run, first_step)
 
 
 def _require_fit(part: Schedule, run: Run, first_step: int = 0) -> None:
+    limit = run.grid.capacity if part.branches else run.longest_piece
+    part = gather(part, run)
     steps = np.repeat(part.step, np.diff(part.bounds))
-    too_long = (part.lengths > run.longest_piece) & (steps >= first_step)
+    too_long = (part.lengths > limit) & (steps >= first_step)
     if too_long.any():
         piece = too_long.argmax()
         raise ConfigError(

@@ -32,6 +32,8 @@ class EvenSteps:
                 f"The plan keeps the column {reader.config.keep_columns[0]}, which the trainer's "
                 "loss would ignore. Plan without --keep-column."
             )
+        for conflict in reader.setup.supervised_conflicts("the trainer's"):
+            raise ConfigError(conflict)
         if reader.setup.is_weighted and not evaluates:
             raise ConfigError(unweighted("the trainer's"))
         self.reader = reader
@@ -78,4 +80,5 @@ class EvenSteps:
             padding_mask=torch.ones_like(like.padding_mask),
             sample_ids=torch.full_like(like.sample_ids, -1),
             is_filler=True,
+            branches=None,
         )

@@ -21,6 +21,7 @@ from packprep.runtime.replay.batch import TOKEN_FIELDS, Batch, Step
 from packprep.runtime.replay.elastic import check_fit
 from packprep.runtime.replay.loaders import Outgoing, Rerouter, load, steps_by_load
 from packprep.runtime.replay.opening import Setup
+from packprep.runtime.replay.pack_branches import branch_fields
 from packprep.runtime.replay.prefetch import prefetched
 from packprep.runtime.replay.share import Share, by_step, pack_columns, slot_columns, without_values
 from packprep.runtime.replay.tensors import Staged, stage
@@ -36,6 +37,7 @@ class Ready:
     staged: Staged
     packs: list[dict[str, Any]]  # each batch's fields that are no tensors
     loss_tokens: int
+    counts: list[int] | None  # its bundles and branches
 
 
 # A step that is complete, or yet to be rerouted, broadcast or received.
@@ -112,7 +114,10 @@ class Feed:
         batches = list(map(self._batch, ready.staged.by_batch(), ready.packs))
         epoch = bisect_right(setup.epoch_ends, index)
         ranks = setup.run.grid.ranks
-        return Step(index, batches, ready.loss_tokens, ranks, epoch, setup.whole_stages)
+        step = Step(index, batches, ready.loss_tokens, ranks, epoch, setup.whole_stages)
+        if ready.counts:
+            step.bundles, step.branches = ready.counts
+        return step
 
     def _exchange(self, index: int, prepared: Outgoing | Message | None) -> Ready:
         """The step's collectives: first the reroute, and then the broadcast."""
@@ -132,7 +137,7 @@ class Feed:
         """One for each step of the share."""
         setup = self.setup
         columns, max_seqlens = pack_columns(share.schedule, setup.fixed_shape)
-        columns |= slot_columns(
+        by_slot = slot_columns(
             share,
             setup.rank,
             setup.options.cp_layout,
@@ -146,12 +151,18 @@ class Feed:
             {"max_seqlen": max_seqlen, "cp_size": cp_size, "is_filler": is_filler}
             for max_seqlen, cp_size, is_filler in facts
         ]
+        if schedule.branches:
+            slots = {name: array for name, (array, _) in by_slot.items()}
+            bundled = branch_fields(schedule, slots, setup.has_trees)
+            packs = [pack | fields for pack, fields in zip(packs, bundled, strict=True)]
+        columns |= by_slot
         bounds = step_bounds(schedule).tolist()
         ready = []
         for step, step_columns in enumerate(by_step(columns, bounds)):
             staged = stage(step_columns, setup.device)
             step_packs = packs[bounds[step] : bounds[step + 1]]
-            ready.append(Ready(staged, step_packs, share.loss_tokens[step]))
+            counts = share.step_counts[step] if share.step_counts else None
+            ready.append(Ready(staged, step_packs, share.loss_tokens[step], counts))
         return ready
 
     def _batch(self, tensors: dict[str, Any], pack: dict[str, Any]) -> Batch:

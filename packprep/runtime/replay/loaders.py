@@ -43,7 +43,7 @@ class Replayed:
         ids = np.append(self.stored.schedule.sample_ids, DUMMY_ID)[packs.sample_ids]
         offsets = np.append(self.stored.schedule.sample_offsets, 0)[packs.sample_ids]
         packs = replace(packs, sample_ids=ids, sample_offsets=offsets)
-        return Share(packs, values, self.stored.step_loss_tokens)
+        return Share(packs, values, self.stored.step_loss_tokens, self.stored.step_counts)
 
 
 def _replay(setup: Setup, index: int, rank: int | None, count: int = 1) -> Replayed:

@@ -12,7 +12,7 @@ from packprep import __version__
 from packprep.corpus.discovery.search import Paths
 from packprep.corpus.vocabulary import Needs
 from packprep.errors import ConfigError, PlanError
-from packprep.plan.manifest import read_manifest
+from packprep.plan.manifest import Bundled, read_manifest
 from packprep.plan.stored import Plan
 from packprep.runtime.distributed.groups import CpGroups
 from packprep.runtime.distributed.job import Claims, Job
@@ -25,6 +25,7 @@ from packprep.runtime.replay.options import Options
 from packprep.runtime.replay.skips import Skips
 from packprep.runtime.replay.state import Parent
 from packprep.runtime.replay.tensors import Device, find_device, use_given_device
+from packprep.runtime.replay.tree import without_trees
 from packprep.settings.config import PlanConfig
 from packprep.settings.run import Run
 from packprep.storage.files import is_remote, locate
@@ -63,14 +64,16 @@ class Setup:
         facts = self._learn_facts(lambda: {**options.check(given), **self._open(folder, corpus)})
         self.plan_id: str = facts["the plan"]
         self.config = PlanConfig.from_json(facts["_settings"])
-        self.is_packed = not (
-            self.config.scheduler == "unpacked" or self.config.max_samples_per_pack == 1
-        )
+        self.bundles = Bundled(**facts["_bundles"]) if facts["_bundles"] else None
+        self.has_trees = bool(self.bundles and self.bundles.tokens_saved)
+        is_alone = self.config.scheduler == "unpacked" or self.config.max_samples_per_pack == 1
+        self.is_packed = bool(self.bundles) or not is_alone
         self.needs = Needs(**facts["_needs"])
         self.epoch_ends = list(accumulate(facts["_epoch_steps"]))
         self.steps: int = self.epoch_ends[-1]
         self.samples: int = facts["_samples"]
         self.is_weighted: bool = facts["_is_weighted"]
+        self.has_row_weights: bool = facts["_has_row_weights"]
         self.source_names: list[str] = facts["_source_names"]
         self.source_ends = tuple(accumulate(facts["_source_sizes"]))
         self.source_samples: list[int] = facts["_source_samples"]  # in the plan
@@ -134,6 +137,8 @@ class Setup:
         return claims | {
             "_samples": manifest.counts.samples,
             "_is_weighted": manifest.is_weighted,
+            "_has_row_weights": manifest.has_row_weights,
+            "_bundles": manifest.bundles and asdict(manifest.bundles),
             "_source_names": [printable(source.name) for source in manifest.sources],
             "_source_sizes": [source.samples for source in manifest.sources],
             "_source_samples": [source.planned_samples for source in manifest.sources],
@@ -154,6 +159,10 @@ class Setup:
                 raise ConfigError(
                     "The plan's rows have weights, which samples= does not give. Leave it out."
                 )
+            if self.plan.manifest.bundles:
+                raise ConfigError(
+                    "The plan has bundles, which samples= does not give. Leave it out."
+                )
         elif self.plan.manifest.settings.lengths:
             raise PlanError(
                 f"{folder}: this plan was made with --lengths and has no tokens to replay. "
@@ -167,6 +176,8 @@ class Setup:
         planned = run.grid
         self.rank, dp, cp = given.place(planned, self.job, self.options.elastic)
         self.is_resized = (dp, cp) != (planned.dp, planned.cp)
+        if cp > 1 and self.has_trees:
+            raise ConfigError(without_trees("CP"))
         if self.is_resized:
             run = resized(run, dp, cp)
         if self.is_resized and self.options.fixed_shapes:
@@ -186,6 +197,14 @@ class Setup:
             "whether groups= has cp": has_cp_group,
             _SKIPS: str(self.skips),
         }
+
+    def supervised_conflicts(self, whose: str, takes_trees: bool = False) -> list[str]:
+        """Why a trainer that learns every target must refuse this plan's bundles."""
+        unsupervised = self.bundles and self.bundles.unsupervised(whose)
+        found = [unsupervised] if unsupervised else []
+        if self.has_trees and not takes_trees:
+            found.append(without_trees(f"{whose[0].upper()}{whose[1:]} attention"))
+        return found
 
     def skip(self, skips: Skips) -> None:
         self.skips = skips

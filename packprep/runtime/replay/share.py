@@ -13,7 +13,7 @@ from packprep.ragged import bounds_of, ranges, row_maxima
 from packprep.runtime.distributed.messages import Message
 from packprep.runtime.replay.slots import DUMMY_ID, CpLayout, lay_out
 from packprep.runtime.replay.tokens import EXTRAS, LABEL, TOKEN
-from packprep.schedule import Schedule
+from packprep.schedule import Schedule, as_arrays, from_arrays
 
 # Each is an array or a tensor, and how many of its values belong to each batch.
 Columns = dict[str, tuple[Any, list[int]]]
@@ -26,10 +26,12 @@ class Share:
         np.ndarray | None
     )  # of the real slots, as `tokens.py` gives them; None for lengths alone
     loss_tokens: list[int]  # by step
+    step_counts: list[list[int]] | None = None  # by step, its bundles and branches
 
     def to_message(self, index: int) -> Message:
-        arrays = vars(self.schedule) | ({} if self.values is None else {"values": self.values})
-        return Message({"step": index, "loss_tokens": self.loss_tokens}, arrays)
+        arrays = as_arrays(self.schedule) | ({} if self.values is None else {"values": self.values})
+        totals = {"loss_tokens": self.loss_tokens, "step_counts": self.step_counts}
+        return Message({"step": index, **totals}, arrays)
 
     @classmethod
     def from_message(cls, message: Message, index: int) -> Self:
@@ -39,8 +41,9 @@ class Share:
                 f"This rank asked for step {index}, and the rank that reads sent step {sent}. With "
                 "broadcast=True, every rank must ask for the same steps."
             )
-        schedule = Schedule(**without_values(message).arrays)
-        return cls(schedule, message.arrays.get("values"), message.values["loss_tokens"])
+        schedule = from_arrays(dict(without_values(message).arrays))
+        totals = message.values["loss_tokens"], message.values["step_counts"]
+        return cls(schedule, message.arrays.get("values"), *totals)
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ def with_dummies(schedule: Schedule, run: Run, fixed_shapes: bool) -> Schedule:
         sample_offsets=np.insert(schedule.sample_offsets, ends, 0),
         lengths=np.insert(schedule.lengths, ends, 0),
         padded_lengths=np.insert(schedule.padded_lengths, ends, padded),
+        branches=schedule.branches and schedule.branches.with_blanks(ends),
     )
 
 

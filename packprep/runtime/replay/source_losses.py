@@ -47,7 +47,9 @@ def source_sums(batch: Batch, token_losses: torch.Tensor, sources: int) -> torch
     """For each source, the sum of its losses and its number of targets."""
     exact = torch.float32 if token_losses.device.type == "mps" else torch.float64
     mask = batch.loss_mask.to(token_losses.device)
-    losses = token_losses.detach().flatten().where(mask > 0, 0)
+    if batch.tree:  # a target counts for each branch that has it
+        mask = torch.bincount(batch.targets()[0], minlength=len(mask)).to(mask)
+    losses = token_losses.detach().flatten().where(mask > 0, 0) * mask
     slot_sources = batch.source_ids[batch.piece_ids].clamp(min=0).to(mask.device)
     values = torch.stack([losses.to(exact), mask.to(exact)], dim=1)
     return values.new_zeros(sources, 2).index_add_(0, slot_sources, values)

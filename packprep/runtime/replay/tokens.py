@@ -36,10 +36,10 @@ def _row_count(plan: Plan) -> int:
 
 def _weigh(plan: Plan, step: StoredStep, pieces: np.ndarray, values: np.ndarray) -> None:
     """Multiply the rows' own weights, or the mask, by these pieces' weights."""
+    weights = values[-1].view(np.float32)
+    if plan.manifest.is_weighted and not plan.manifest.has_row_weights:
+        weights[:] = values[LABEL] != IGNORE
     if step.piece_weights is not None:
-        weights = values[-1].view(np.float32)
-        if not plan.manifest.has_row_weights:
-            weights[:] = values[LABEL] != IGNORE
         weights *= np.repeat(step.piece_weights[pieces], step.schedule.lengths[pieces])
 
 

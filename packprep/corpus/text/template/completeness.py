@@ -19,6 +19,7 @@ from packprep.corpus.text.template.turns import Rendering
 
 REMEDY = "Pass a --chat-template that can write it, or change the row."
 
+_FOR_REASONING = " Under a reasoning model's template, such as DeepSeek's, pass --turns each."
 _KNOWN_KEYS = {"role", CONTENT, REASONING, CALL}
 _NOT_LETTERS = re.compile(r"\W+")
 _TAG = re.compile(r"<[^<>\s]{1,40}>|/(?:no_?)?think\b")
@@ -37,8 +38,13 @@ class Findings:
     unused_keys: frozenset[str]  # of the messages
 
 
-def check_outline(chat: Chat, outline: Outline, outlined: Rendering, warn: Warn) -> Findings:
-    """A word may be missing only from an earlier answer that has it when the chat ends there."""
+def check_outline(
+    chat: Chat, outline: Outline, outlined: Rendering, warn: Warn, is_by_turn: bool
+) -> Findings:
+    """A word may be missing only from an earlier answer that has it when the chat ends there.
+
+    If only the last answer is trained on, earlier reasoning may be missing in any case.
+    """
     shown = set(WORD.findall(outlined.text))
     excused = set()  # kinds of words, so that a long chat is not rendered once for each turn
     removed = set()
@@ -49,6 +55,8 @@ def check_outline(chat: Chat, outline: Outline, outlined: Rendering, warn: Warn)
         kind = shape_of(message), label.key, label.number
         if not _is_earlier_answer(chat, label.message):
             raise _left_out(message, label)
+        if is_by_turn and _part_name(message, label) == "reasoning":
+            excused.add(kind)
         if kind not in excused and word not in _ending_at(outlined, label.message):
             raise _left_out(message, label)
         excused.add(kind)
@@ -187,4 +195,5 @@ def _left_out(message: Message, label: Label, more: str = "") -> BadRow:
     if not more and label.key == CONTENT and passages(message, CONTENT)[1:]:
         passage = passages(message, CONTENT)[label.number]
         more = f", at {quoted(message[CONTENT][passage.start : passage.stop])}"
-    return BadRow(f"the chat template leaves out {what}{more}. {REMEDY}")
+    hint = _FOR_REASONING if _part_name(message, label) == "reasoning" else ""
+    return BadRow(f"the chat template leaves out {what}{more}. {REMEDY}{hint}")

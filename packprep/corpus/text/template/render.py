@@ -15,7 +15,14 @@ from packprep.corpus.text.cells import BadRow
 from packprep.corpus.text.chats import EMPTY_ANSWER
 from packprep.corpus.text.marks import Span
 from packprep.corpus.text.messages import CALL, CONTENT, Chat, Message, Turn
-from packprep.corpus.text.template.completeness import REMEDY, Findings, check_outline, check_texts
+from packprep.corpus.text.rows import Rules
+from packprep.corpus.text.template.completeness import (
+    REMEDY,
+    Findings,
+    Warn,
+    check_outline,
+    check_texts,
+)
 from packprep.corpus.text.template.jinja import GENERATION, with_fixed_date
 from packprep.corpus.text.template.outline import (
     WORD,
@@ -24,6 +31,7 @@ from packprep.corpus.text.template.outline import (
     shape_of,
     shape_of_tool,
 )
+from packprep.corpus.text.template.reasoning import CLOSES, thought_of, with_thought
 from packprep.corpus.text.template.targets import SampleText, find_targets, span_of_turn
 from packprep.corpus.text.template.turns import (
     MARK,
@@ -77,9 +85,20 @@ class ChatTemplate:
         result = {"role": "environment", CONTENT: MARK}
         self._has_environment = not prefers_tool and self._shows(answer, result)
 
-    def apply(self, chat: Chat, trains_all: bool, reading: Reading) -> SampleText:
-        options = _general_options(chat.options)
-        finder = self._finder(bool(chat.tools), options)
+    def apply(self, chat: Chat, rules: Rules, reading: Reading) -> SampleText:
+        finder = self._finder(bool(chat.tools), _general_options(chat.options))
+        last = chat.turns[-1]
+        may_think = rules.is_by_turn and CLOSES in self._template and last.is_assistant
+        thought = thought_of(last) if may_think and last.is_trained else None
+        if thought is None or finder.keeps_reasoning(thought.is_inline):
+            return self._apply(chat, rules, finder, reading)
+        earlier = chat.turns[:-1]
+        bare = self._apply(replace(chat, turns=[*earlier, thought.bare]), rules, finder, reading)
+        prompt = self._text(chat, [self._prepared(turn, finder) for turn in earlier], prompt=True)
+        return with_thought(bare, prompt, thought)
+
+    def _apply(self, chat: Chat, rules: Rules, finder: TurnFinder, reading: Reading) -> SampleText:
+        trains_all = rules.trains_all
         messages = [self._prepared(turn, finder) for turn in chat.turns]
         if self._sanitizes and any(t in m[CONTENT] for m in messages for t in self._specials):
             raise BadRow(
@@ -93,13 +112,17 @@ class ChatTemplate:
         rendering = Rendering(messages, text, partial(self._text, chat))
 
         tools = tuple(map(shape_of_tool, chat.tools or ()))
-        shape = hash((tools, options, seeks_turns, *map(shape_of, messages)))
+        may_lose = rules.turns is None and any(turn.is_trained for turn in chat.turns[:-1])
+        warn = partial(self._warn_of_history, may_lose)
+        options = _general_options(chat.options)
+        shape = hash((tools, options, seeks_turns, may_lose, *map(shape_of, messages)))
         findings = self._findings.get(shape)
         if findings is None:
-            findings = self._check_shape(chat, messages, finder if seeks_turns else None)
+            seeker = finder if seeks_turns else None
+            findings = self._check_shape(chat, messages, seeker, warn, rules.is_by_turn)
             if len(self._findings) < MAX_SHAPES:
                 self._findings[shape] = findings
-        check_texts(chat, rendering, findings, self._warn_of_history)
+        check_texts(chat, rendering, findings, warn)
         reading.unused_in_turns.update(findings.unused_keys)
 
         def spans_of(numbers: list[int]) -> list[Span]:
@@ -183,23 +206,28 @@ class ChatTemplate:
         return message
 
     def _check_shape(
-        self, chat: Chat, messages: list[Message], finder: TurnFinder | None
+        self,
+        chat: Chat,
+        messages: list[Message],
+        finder: TurnFinder | None,
+        warn: Warn,
+        is_by_turn: bool,
     ) -> Findings:
         render = partial(self._text, chat)
         outline = make_outline(messages, chat.tools or [])
         outlined = Rendering(outline.messages, render(outline.messages), render)
-        findings = check_outline(chat, outline, outlined, self._warn_of_history)
+        findings = check_outline(chat, outline, outlined, warn, is_by_turn)
         if finder and not self._marks_turns:
             _check_spans(outline, outlined.text, chat.answers, finder.spans(outlined, chat.answers))
         return findings
 
-    def _warn_of_history(self, part: str) -> None:
-        if not self._warned:
+    def _warn_of_history(self, is_lost: bool, part: str) -> None:
+        if is_lost and not self._warned:
             self._warned = True
             _log.warning(
                 f"The chat template removes the {part} of earlier assistant turns, as it does in "
-                "inference, so that is not trained on. To keep it, make each turn the last of a "
-                "row, or pass another --chat-template."
+                "inference, so that is not trained on. To train each turn as the model writes it, "
+                "pass --turns each, best with --share-prefixes. To accept this, pass --turns all."
             )
 
 

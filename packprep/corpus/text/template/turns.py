@@ -81,6 +81,7 @@ class TurnFinder:
         self._special = re.compile(rf"\s*(?:{tokens or '(?!)'})")
         self._opening = cache(self._learn_opening)
         self.closing = cache(self._learn_closing)
+        self.keeps_reasoning = cache(self._learn_reasoning)
 
     def spans(self, chat: Rendering, turns: list[int]) -> list[Span]:
         """Each turn from the end of the generation prompt to the end of its end-of-turn token."""
@@ -196,6 +197,12 @@ class TurnFinder:
             closing = "".join(_ATOM.findall(closing)[:-1])
         closing = closing.rpartition(_NAME)[2]
         return closing.rstrip() or closing
+
+    def _learn_reasoning(self, is_inline: bool) -> bool:
+        """Whether that of a last answer is written, from its content or from its own key."""
+        inline = _stub({}, f"<think>\n{_NAME}\n</think>\n\n{_TURN}")
+        turn = inline if is_inline else _stub({}, _TURN) | {REASONING: _NAME}
+        return _NAME in self._renderings([[_USER, turn]])[0]
 
     def _renderings(self, chats: Iterable[list[Message]]) -> list[str]:
         """Of those that the template takes and shows."""

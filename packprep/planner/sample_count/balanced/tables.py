@@ -52,7 +52,8 @@ class Tables(NamedTuple):
         order = np.argsort((steps.step << 32) - steps.lengths, kind="stable")  # by step, then size
         lengths = steps.lengths[order, None].astype(np.int64)
         padded = lengths + -lengths % [run.grid.alignment_for(size) for size in run.grid.cp_sizes]
-        return _tables(order, steps.bounds, padded, piece_costs(padded, run.costs), run)
+        costs = piece_costs(padded, run.costs, steps.squares_of(order[:, None]))
+        return _tables(order, steps.bounds, padded, costs, run)
 
     @classmethod
     def of_packs(cls, tokens: np.ndarray, costs: np.ndarray, run: Run) -> "Tables":
