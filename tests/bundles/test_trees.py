@@ -130,7 +130,7 @@ def test_the_plan_is_the_same_for_any_workers_and_from_a_store(cli):
 @pytest.mark.parametrize("shares", [False, True])
 def test_another_number_of_ranks_gets_the_same_steps(shares):
     plan(random_rollouts(4, 40)[0], dp=3, share_prefixes=shares, global_batch_size=12)
-    assert replayed("plan", 2, dp=2) == replayed("plan", 3)
+    assert replayed("plan", 2, dp_size=2, elastic=True) == replayed("plan", 3)
 
 
 @pytest.mark.parametrize("steps", [{"global_batch_size": 5}, {"micro_batches": 2}])

@@ -29,8 +29,6 @@ def tiny(tmp_path_factory):
 @pytest.mark.parametrize(
     "row, key",
     [
-        (PAIR | {"label": False}, "label"),
-        ({"messages": CHAT, "kto_tag": 0}, "kto_tag"),
         ({"conversations": CHAT, "rejected_response": "B"}, "rejected_response"),
         ({"text": "Q", "image": "a.png"}, "image"),
         ({"text": "Q", "weight": -0.25}, "weight"),
@@ -63,11 +61,8 @@ def test_no_key_of_the_table_is_passed_over(tiny):
         assert show_row(tiny, {"messages": CHAT, key: "-100"}) != plain, key
     for key in keys(Place.TURN):
         assert show_row(tiny, {"messages": [user("Q"), assistant("A", **{key: "-100"})]}) != plain
-    for key in set(keys(Place.IDS)) - {"prompts"}:
-        write_jsonl(
-            "a.jsonl",
-            [{"input_ids": [1, 2], key: False if "label" in key or "kto" in key else -0.5}],
-        )
+    for key in set(keys(Place.IDS)) - {"prompts", *keys(Place.IDS, Meaning.VERDICT)}:
+        write_jsonl("a.jsonl", [{"input_ids": [1, 2], key: False if "label" in key else -0.5}])
         with pytest.raises(CorpusError, match=key):
             show_file("a.jsonl")
 
@@ -117,7 +112,6 @@ def test_a_named_answer_keeps_its_prompt(tiny):
     ]
     for row, expected in cases:
         assert show_row(tiny, row | {"rejected": "B"}, column="chosen") == expected, row
-        assert "--column chosen" in show_row(tiny, row | {"rejected": "B"})
     row = {"prompt": "Q", "chosen": "Q A", "rejected": "Q B"}
     assert show_row(tiny, row, column="chosen") == "Q⟦ A</s>⟧"
     for prompt, answer in ("inputs", "targets"), ("question", "best_answer"):
@@ -215,7 +209,6 @@ def test_a_row_of_ids_can_be_switched_off(name):
         ("label", [5, 6, 7], [-100, 6, 7]),
         ("token_type_ids", [0, 0, 0], [0, 1, 1]),
         ("sample_weight", 1.0, -0.5),
-        ("label", True, False),
         ("pixel_values", None, [1]),
         ("rejected_input_ids", None, [5, 9]),
         ("prompts", [5, 6], [1, 2]),

@@ -31,6 +31,7 @@ CONFIGS = [
         {"ignore_keys": ("label", "weight"), "quoting": "none"},
         {"after": "old", "after_step": 0, "holdout": 0.5, "ramp_up": "1:2", "loss_mean": "sample"},
         {"holdout": 20},
+        {"tokenizer": "t", "turns": "each", "bundle_by": "task", "share_prefixes": True},
     ]
 ]
 SEEDS = [to_toml(config).encode() for config in CONFIGS] + [

@@ -20,6 +20,7 @@ SEGMENTS = "segments"
 
 _MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", re.IGNORECASE)
 _LONE_MESSAGE = re.compile(r"""\s*\{\s*["'](role|from)["']\s*:""", re.IGNORECASE)
+_REQUEST = re.compile(r"""\s*\{\s*["'](messages|tools|parallel_tool_calls)["']\s*:""")
 _CLEAR_COPY = 20  # characters, which no prompt repeats by chance
 _BETWEEN = "\n\n"  # a prompt and its input
 
@@ -186,6 +187,8 @@ def _named_answer(prompt_name: str, answer: Any, row: Row) -> Text | Chat:
     if _is_blank(answer):
         raise BadRow(f"{column} is empty, {EMPTY_ANSWER}")
     prompt = row.take(prompt_name)
+    if prompt_name == "input" and isinstance(prompt, str) and _REQUEST.match(prompt):
+        prompt = parsed(prompt, "'input'")
     if prompt_name == "input" and isinstance(prompt, dict) and "messages" in prompt:
         # OpenAI's preference rows keep the messages and the tools in `input`.
         row.fields.setdefault("tools", prompt.get("tools"))

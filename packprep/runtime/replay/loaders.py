@@ -129,6 +129,8 @@ class Rerouter:
         error = loaded if isinstance(loaded, Exception) else None
         values = no_values(self._setup.plan, bounds[-1]) if error else result_of(loaded)
         counts = row_sums(values[LABEL] != IGNORE, bounds)
+        if planned.branches:
+            counts = counts + planned.branches.shared_targets()[pieces]
         targets = np.bincount(packs_of(pieces, planned), counts, planned.packs).astype(np.int64)
 
         head = np.zeros(_HEAD, np.uint64)

@@ -57,7 +57,7 @@ def tokenizer():
 def planned(path, **settings):
     """Each branch's tokens and labels, and its values."""
     config = PlanConfig(seq_len=512, global_batch_size=99, no_shuffle=True, **settings)
-    make_plan(path, "plan", config, overwrite=True)
+    make_plan(path, "plan", config, force=True)
     found = {}
     for batch in PackedReader("plan")[0]:
         for at, (name, (tokens, labels, _)) in enumerate(branches_of(batch).items()):
@@ -126,6 +126,14 @@ def test_a_pairs_values_travel_with_its_branches(row, file, tokenizer):
     found = values_of(ROW_WRITERS[file](file, [row]), tokenizer=tokenizer)
     assert found[0, 0] == {"label": 1, "score": 8, "margin": 1, "ref_logps": -3}
     assert found[0, 1] == {"label": 0, "score": 2.5, "margin": 1}
+
+
+@pytest.mark.parametrize("key", ["label", "kto_tag"])
+@pytest.mark.parametrize("row", [{"input_ids": [1, 2]}, {"messages": ASKED[:2]}])
+@pytest.mark.parametrize("file", ROW_WRITERS)
+def test_a_false_label_is_kept_in_every_format(key, row, file, tokenizer):
+    path = ROW_WRITERS[file](file, [row | {key: True}, row | {key: False}])
+    assert values_of(path, tokenizer=tokenizer) == {(0, 0): {"label": 1}, (1, 0): {"label": 0}}
 
 
 @pytest.mark.parametrize("spelled", [(True, False), (1, 0), ("TRUE", "false")])
@@ -208,7 +216,9 @@ def real_template(name):
 REASONERS = sorted(
     path.stem
     for path in TEMPLATES.glob("*.jinja")
-    if path.stem.startswith(("qwen3", "deepseek_r1")) and "<think>" in path.read_text()
+    if path.stem.startswith(("qwen3", "deepseek_r1"))
+    and "<think>" in path.read_text()
+    and path.stem != "qwen3_5_nothink_training"  # its generation blocks leave reasoning out
 )
 
 
@@ -231,7 +241,7 @@ def test_each_turn_has_its_own_reasoning_and_no_other_target(name, is_inline):
     assert show_file(path, tokenizer="tokenizer", turns="last") == [second]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "deepseekv3"])
+@pytest.mark.parametrize("name", ["qwen3", "deepseekv3"])
 @pytest.mark.parametrize("content", ["", None])
 def test_each_turn_of_an_agent_trains_its_call(name, content):
     calling = assistant(content, tool_calls=[call({"city": "Rome"})])

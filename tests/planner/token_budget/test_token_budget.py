@@ -194,7 +194,7 @@ def test_fewer_samples_than_ranks_leave_no_rank_without_a_pack():
         ([0, 0], "No sample has any tokens"),
         ([4, -1], "sample 1: the length -1 is negative"),
         ([1.5], "one-dimensional integers"),
-        ([[1, 2]], "one-dimensional integers"),
+        ([[[[1, 2]]]], "must hold whole numbers"),
         ([99], "leaves no sample"),
     ],
 )
