@@ -22,7 +22,10 @@ from packprep.ragged import bounds_of
 
 TARGET = 1.5
 REPEATS = 3
-STEPS = {"token budget": {"micro_batches": 4}, "sample count": {"global_batch_size": 512}}
+CONFIGS = {
+    "token budget": PlanConfig(seq_len=8192, dp=8, micro_batches=4),
+    "sample count": PlanConfig(seq_len=8192, dp=8, global_batch_size=512),
+}
 
 
 def pair_lengths(count: int) -> np.ndarray:
@@ -60,17 +63,18 @@ def main() -> None:
     logging.disable(logging.WARNING)
     ratios = []
     lengths = pair_lengths(2_000_000)
-    for name, steps in STEPS.items():
-        schedule = partial(make_schedule, config=PlanConfig(seq_len=8192, dp=8, **steps))
-        works = partial(schedule, lengths), partial(schedule, lengths.sum(axis=1))
+    sums = lengths.sum(axis=1)
+    for name, config in CONFIGS.items():
+        schedule = partial(make_schedule, config=config)
+        works: list[Callable[[], object]] = [partial(schedule, one) for one in (lengths, sums)]
         ratios.append(ratio(f"make_schedule, 2 million, {name}", *works))
-    config = PlanConfig(seq_len=8192, dp=8, **STEPS["sample count"])
+    config = CONFIGS["sample count"]
     for suffix, count in (".arrow", 400_000), (".parquet", 200_000), (".jsonl", 50_000):
         own = lengths[:count]
         sides = {"chosen_input_ids": own[:, 0], "rejected_input_ids": own[:, 1]}
         with tempfile.TemporaryDirectory() as folder:
             works = []
-            for name, columns in ("pairs", sides), ("flat", {"input_ids": own.sum(axis=1)}):
+            for name, columns in ("pairs", sides), ("flat", {"input_ids": sums[:count]}):
                 path = Path(folder, name + suffix)
                 write(pa.table({key: token_lists(n) for key, n in columns.items()}), path)
                 works.append(partial(make_plan, path, Path(folder, name), config, force=True))

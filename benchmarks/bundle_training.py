@@ -39,7 +39,7 @@ PAIRS_TARGET, TRACES_TARGET = 2.5, 4.0
 PAIRS_IN_A_STEP = 32
 VOCABULARY = 4096  # so that the output layer has about the share that it has in a large model
 QUIET = {"output_dir": "out", "use_cpu": True, "report_to": "none", "disable_tqdm": True}
-ONCE = QUIET | {"num_train_epochs": 1, "save_strategy": "no", "bf16": False}
+ONCE: dict[str, Any] = QUIET | {"num_train_epochs": 1, "save_strategy": "no", "bf16": False}
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 

@@ -50,7 +50,9 @@ class Branches:
     def unshared(cls, indices: np.ndarray, values: dict[str, np.ndarray]) -> Self:
         zeros = {name: np.zeros(len(indices), kind) for name, (_, kind) in _BY_PIECE.items()}
         empty = {name: np.zeros(0, kind) for name, (_, kind) in _BY_SPAN.items()}
-        return cls(**zeros | empty | {"indices": indices.astype(np.int32)}, values=values)
+        return cls(
+            **zeros | empty | {"indices": indices.astype(np.int32, copy=False)}, values=values
+        )
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, np.ndarray]) -> Self:
@@ -80,11 +82,14 @@ class Branches:
         return row_sums(self.span_stops - self.span_starts, bounds_of(self.span_counts))
 
     def take(self, pieces: np.ndarray) -> Self:
+        values = {name: known[pieces] for name, known in self.values.items()}
+        if not self.shared.any():
+            return self.unshared(self.indices[pieces], values)
         spans = ranges(bounds_of(self.span_counts)[pieces], self.span_counts[pieces])
         return type(self)(
             **{name: getattr(self, name)[pieces] for name in _BY_PIECE},
             **{name: getattr(self, name)[spans] for name in _BY_SPAN},
-            values={name: values[pieces] for name, values in self.values.items()},
+            values=values,
         )
 
     def with_blanks(self, places: np.ndarray) -> Self:

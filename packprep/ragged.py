@@ -24,6 +24,8 @@ def row_maxima(flat: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 def _reduce(operation: np.ufunc, flat: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     filled = bounds[1:] > bounds[:-1]
+    if filled.all() and len(filled):
+        return operation.reduceat(flat[: bounds[-1]], bounds[:-1], dtype=np.int64)
     result = np.zeros(len(filled), np.int64)
     result[filled] = operation.reduceat(flat[: bounds[-1]], bounds[:-1][filled], dtype=np.int64)
     return result
@@ -32,7 +34,9 @@ def _reduce(operation: np.ufunc, flat: np.ndarray, bounds: np.ndarray) -> np.nda
 def ranges(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
     """`arange(start, start + size)` for each row, back to back."""
     bounds = bounds_of(sizes)
-    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1])
+    values = np.repeat(starts - bounds[:-1], sizes)
+    values += np.arange(bounds[-1])
+    return values
 
 
 def row_of(bounds: np.ndarray, position: int | np.integer) -> int:

@@ -1,7 +1,6 @@
 """Who runs which piece of which sample, and when."""
 
-from collections.abc import Sequence
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from packprep.branches import Parts
 from packprep.bundles.table import MAX_BRANCHES, Table
-from packprep.bundles.wholes import spread
+from packprep.bundles.wholes import spread, whole_bounds
 from packprep.costs.times import attention_after
 from packprep.errors import ConfigError, CorpusError, RowError
 from packprep.ragged import aligned, bounds_of, ranges, row_maxima, row_sums
@@ -54,7 +54,7 @@ class Fitted:
 
     def expand(self, wholes: Schedule) -> Schedule:
         """From a schedule of parts to one of their pieces."""
-        numbers = self._part_numbers(wholes)
+        numbers = self._part_numbers(wholes.sample_ids, wholes.sample_offsets)
         firsts = self.part_bounds[numbers]
         counts = self.part_bounds[numbers + 1] - firsts
         schedule = spread(wholes, firsts, counts, self._own_lengths, self.run.grid.alignment)
@@ -68,8 +68,10 @@ class Fitted:
 
     def in_corpus(self, schedule: Schedule) -> Schedule:
         """The same pieces, with the stored branches as their samples, to read their tokens."""
-        sample_starts = self._slot_bounds[self.part_bounds[self.parts.firsts[schedule.sample_ids]]]
-        pieces = np.searchsorted(self._slot_bounds, sample_starts + schedule.sample_offsets)
+        bounds = whole_bounds(schedule)
+        firsts = bounds[:-1]
+        numbers = self._part_numbers(schedule.sample_ids[firsts], schedule.sample_offsets[firsts])
+        pieces = ranges(self.part_bounds[numbers], np.diff(bounds))
         table = self.table
         offsets = table.starts[pieces].astype(np.int64) + table.branches.shared[pieces]
         return replace(
@@ -86,12 +88,12 @@ class Fitted:
         has_several = row_sums(self.table.starts == 0, self.table.bounds) > 1
         return int(np.count_nonzero(has_several & (self.parts.counts[self._ids] > 1)))
 
-    def _part_numbers(self, wholes: Schedule) -> np.ndarray:
-        numbers = self.parts.firsts[wholes.sample_ids]
-        if not wholes.sample_offsets.any():
+    def _part_numbers(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        numbers = self.parts.firsts[ids]
+        if not offsets.any():
             return numbers
         starts = self._slot_bounds[self.part_bounds]
-        return np.searchsorted(starts, starts[numbers] + wholes.sample_offsets)
+        return np.searchsorted(starts, starts[numbers] + offsets)
 
     @cached_property
     def _ids(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sized
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from packprep.bundles.fitting import Fitted, check_plannable, fit
 from packprep.bundles.sharing import Slots, share_prefixes
 from packprep.bundles.table import Table
 from packprep.errors import ConfigError, CorpusError, RowError
+from packprep.ragged import bounds_of
 from packprep.schedule import check_range
 from packprep.settings.run import Run
 
@@ -22,8 +23,14 @@ def are_bundles(samples: Any) -> bool:
     return np.ndim(samples) > 1
 
 
-def fit_given(bundles: Any, run: Run) -> Fitted:
-    owners, branches = _flatten(bundles)
+class Given(NamedTuple):
+    bounds: np.ndarray  # where each bundle's branches start, and then their number
+    lengths: np.ndarray
+    tokens: np.ndarray | None
+
+
+def read_given(bundles: Any) -> Given:
+    bounds, branches = _flatten(bundles)
     has_tokens = len(branches) > 0 and _is_list(branches[0])
     try:
         lengths = np.array(list(map(len, branches))) if has_tokens else np.asarray(branches)
@@ -32,7 +39,12 @@ def fit_given(bundles: Any, run: Run) -> Fitted:
         raise CorpusError(f"The bundles differ in their form, or are empty. {_FORMS}") from None
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not lengths.any():
         raise CorpusError(f"The bundles must hold whole numbers, and some tokens. {_FORMS}")
-    lengths = lengths.astype(np.int64, copy=False)
+    return Given(bounds, np.ascontiguousarray(lengths, np.int64), tokens if has_tokens else None)
+
+
+def fit_given(given: Given, run: Run) -> Fitted:
+    bounds, lengths, tokens = given
+    owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
     try:
         check_range(lengths)
     except RowError as error:
@@ -42,23 +54,23 @@ def fit_given(bundles: Any, run: Run) -> Fitted:
     table = Table.of(owners, lengths, {})
     check_plannable(table, run)
     if run.config.share_prefixes:
-        if not has_tokens:
+        if tokens is None:
             raise ConfigError("share_prefixes needs each branch's token ids, not its length.")
         table, _ = share_prefixes(table, Slots(tokens, np.zeros(len(tokens), np.float32)))
-    return fit(table, len(bundles), run)
+    return fit(table, len(bounds) - 1, run)
 
 
 def _flatten(bundles: Any) -> tuple[np.ndarray, Any]:
-    """Each branch's bundle, and the branches."""
+    """The bundles' bounds, and the branches."""
     if not isinstance(bundles, list | tuple):
         array = np.asarray(bundles)
-        owners = np.repeat(np.arange(len(array)), array.shape[1])
-        return owners, array.reshape(len(owners), *array.shape[2:])
+        bounds = np.arange(len(array) + 1) * array.shape[1]
+        return bounds, array.reshape(bounds[-1], *array.shape[2:])
     try:
         counts = np.fromiter(map(len, bundles), np.int64, len(bundles))
     except TypeError:
         raise CorpusError(f"Only some of the samples are lists. {_FORMS}") from None
-    return np.repeat(np.arange(len(bundles)), counts), list(chain.from_iterable(bundles))
+    return bounds_of(counts), list(chain.from_iterable(bundles))
 
 
 def _is_list(value: Any) -> bool:

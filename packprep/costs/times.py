@@ -17,6 +17,8 @@ def attention(lengths: np.ndarray, windows: Windows = ()) -> np.ndarray:
 
 def attention_after(shared: np.ndarray, lengths: np.ndarray, windows: Windows) -> np.ndarray:
     """Of pieces that also attend to so many slots before them."""
+    if not shared.any():
+        return attention(lengths, windows)
     return attention(shared + lengths, windows) - attention(shared, windows)
 
 

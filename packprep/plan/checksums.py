@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
-from packprep.branches import is_by_span
+from packprep.branches import Branches, is_by_span
 from packprep.corpus.pieces import PieceTokens
 from packprep.ragged import bounds_of, ranges, row_maxima
 from packprep.schedule import Schedule
@@ -37,11 +37,19 @@ def schedule_checksums(
     if piece_weights is not None:
         seeds = hash_rows(piece_weights, schedule.bounds, seeds)
     if schedule.branches and step_counts is not None:
-        seeds = hash_rows(step_counts, step_counts.shape[1] * np.arange(packs + 1), seeds)
-        spans = bounds_of(schedule.branches.span_counts)[schedule.bounds]
-        for name, values in schedule.branches.columns().items():
-            seeds = hash_rows(values, spans if is_by_span(name) else schedule.bounds, seeds)
+        table[bounds[:-1] + 1, 3] = step_counts[:, 0].astype(np.int64) << 32 | step_counts[:, 1]
+        seeds = _hash_branches(schedule.branches, schedule.bounds, seeds)
     return hash_rows(table, 4 * bounds, seeds).astype(np.uint32)
+
+
+def _hash_branches(branches: Branches, bounds: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """A line for each piece, and then one for each span. Every column has four bytes."""
+    columns = branches.columns()
+    spans = bounds_of(branches.span_counts)[bounds]
+    for by_span, rows in (False, bounds), (True, spans):
+        line = [own.view("<i4") for name, own in columns.items() if is_by_span(name) == by_span]
+        seeds = hash_rows(np.column_stack(line), len(line) * rows, seeds)
+    return seeds
 
 
 def token_checksums(tokens: PieceTokens, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:

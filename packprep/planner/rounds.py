@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from packprep.bundles.given import are_bundles, fit_given
+from packprep.bundles.given import are_bundles, fit_given, read_given
 from packprep.planner.backlog import Backlog
 from packprep.planner.blend import plan_blend
 from packprep.planner.epochs import refuse_blend, schedule_parts
 from packprep.planner.pieces import checked_lengths, count_pieces, kept_lengths
+from packprep.planner.plain_bundles import PlainBundles
 from packprep.randomness import seed_of_epoch
 from packprep.schedule import Schedule, join_schedules
 from packprep.settings.config import PlanConfig, ready_to_plan
@@ -35,7 +36,8 @@ def make_schedule(
     if not are_bundles(lengths):
         config.refuse_any(["share_prefixes"], "needs bundles of token ids. Leave it out")
         return _schedule(lengths, run, workers)
-    fitted = fit_given(lengths, run)
+    given = read_given(lengths)
+    fitted = PlainBundles.of(given.bounds, given.lengths, run) or fit_given(given, run)
     return fitted.expand(_schedule(fitted.lengths, replace(run, parts=fitted.parts), workers))
 
 

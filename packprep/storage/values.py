@@ -110,6 +110,17 @@ def merge_runs(starts: np.ndarray, stops: np.ndarray, gap: int) -> tuple[np.ndar
     return np.append(starts[:1], starts[1:][is_apart]), np.append(stops[:-1][is_apart], stops[-1:])
 
 
+def take_rows(flat: np.ndarray, bounds: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These rows, back to back. Arrow copies strings with much less work for each than lists."""
+    data = np.ascontiguousarray(flat)
+    buffers = [None, pa.py_buffer(bounds.astype(np.int64) * data.itemsize), pa.py_buffer(data)]
+    _, offsets, taken = (
+        pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers).take(rows).buffers()
+    )
+    size = np.frombuffer(offsets, np.int64)[len(rows)]
+    return np.frombuffer(taken, data.dtype, size // data.itemsize) if size else data[:0]
+
+
 def take(flat: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """`flat[start:start + size]` for each run, back to back. Arrow copies them."""
     if flat.dtype == bool:  # Arrow would pack them into bits

@@ -9,9 +9,10 @@ import pytest
 from support import oracle
 from support.bundles import random_bundle, smallest_tree
 from support.corpora import long_tailed
-from support.runs import random_run
+from support.runs import digest, random_run
 
 from packprep import ConfigError, CorpusError, PlanConfig, make_schedule
+from packprep.planner.plain_bundles import PlainBundles
 from packprep.settings.run import Run
 from packprep.simulation.simulator import simulate
 
@@ -25,7 +26,7 @@ def packs_of(schedule):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_a_bundle_is_whole_and_in_one_pack_under_any_settings(seed):
+def test_a_bundle_is_whole_and_in_one_pack_under_any_settings(seed, monkeypatch):
     _, config = random_run(seed)
     changes = {"dynamic_cp": False, "min_cp": 1, "overlong": "error", "epochs": 1}
     changes |= {"share_prefixes": config.cp == 1 and seed % 2 == 0, "seq_len": 500 * config.cp}
@@ -46,6 +47,8 @@ def test_a_bundle_is_whole_and_in_one_pack_under_any_settings(seed):
             assert lengths == dict(enumerate(map(len, bundles[sample])))
         seen += by_sample
     assert sorted(seen) == list(range(len(bundles)))
+    monkeypatch.setattr(PlainBundles, "of", lambda *_: None)
+    assert digest(make_schedule(bundles, config)) == digest(schedule)
     if config.share_prefixes:
         rows = [[{"input_ids": tokens} for tokens in bundle] for bundle in bundles]
         assert schedule.lengths.sum() == sum(map(smallest_tree, rows))

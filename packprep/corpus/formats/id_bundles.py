@@ -21,7 +21,7 @@ from packprep.corpus.text.cells import BadRow, is_absent, quoted
 from packprep.errors import CorpusError
 from packprep.ragged import bounds_of, ranges, row_sums
 from packprep.settings.scan_config import ScanConfig, folded
-from packprep.storage.values import take
+from packprep.storage.values import take_rows
 
 _PAIRS = ("chosen_input_ids", "rejected_input_ids"), ("chosen_ids", "rejected_ids")
 _COMPLETIONS = "completion_ids", "completion_input_ids", "response_ids"
@@ -45,9 +45,10 @@ class Sides:
     def is_note(self, name: str) -> bool:
         """Whether the column says something of whole branches."""
         key = key_of(name)
+        if key not in VALUES:
+            return key == self.verdict or self.is_key(name)
         kept = map(key_of, self.settings.keep_columns)
-        is_value = key in VALUES and key not in kept and not _is_ignored(key, self.settings)
-        return is_value or key == self.verdict or self.is_key(name)
+        return self.is_key(name) or not (key in kept or _is_ignored(key, self.settings))
 
     def is_key(self, name: str) -> bool:
         return key_of(name) == key_of(self.settings.bundle_by or "")
@@ -251,8 +252,12 @@ def _joined(cleaned: list[Samples], sizes: np.ndarray, sides: Sides) -> Samples:
         sizes = np.stack(np.broadcast_arrays(sizes[:, -1:], lengths - known), axis=2)
         lengths = sizes.sum(axis=2)
 
+    # Runs are equal or apart, so each is one stretch between these cuts.
+    cuts = np.sort(np.append(starts, starts + sizes))
+    stretches = np.searchsorted(cuts, starts[sizes > 0], side="right") - 1
+
     def in_order(values: np.ndarray) -> np.ndarray:
-        return take(values, starts.ravel(), sizes.ravel())
+        return take_rows(values, cuts, stretches)
 
     return replace(
         whole,

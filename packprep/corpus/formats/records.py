@@ -200,14 +200,14 @@ def read_records(records: Iterable[Record], columns: IdColumns | None) -> Batche
         size += len(record.text)
         # The rest of a long line is not yet read, and need not be if the scan stops at it.
         if size >= BATCH_CHARACTERS or len(batch) == BATCH_ROWS or record.text == LONG_LINE:
-            yield _as_batch(batch, columns)
+            yield as_batch(batch, columns)
             batch = []
             size = 0
     if batch:
-        yield _as_batch(batch, columns)
+        yield as_batch(batch, columns)
 
 
-def _as_batch(records: list[Record], columns: IdColumns | None) -> Batch:
+def as_batch(records: list[Record], columns: IdColumns | None) -> Batch:
     if isinstance(columns, BundleColumns):
         return bundle_rows(records, columns)
     return token_rows(records, columns) if columns else _text_rows(records)

@@ -16,13 +16,18 @@ from packprep.plan.stored import Plan
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 ASKED = [user("Hi"), assistant("Hello"), user("A planet?")]
 GOOD, BAD = assistant("Mars."), assistant("The Moon.")
-HEAD = "<|start|>user\nHi<|end|>\n<|start|>assistant\nHello<|end|>\n<|start|>user\nA planet?<|end|>\n"
+HEAD = (
+    "<|start|>user\nHi<|end|>\n<|start|>assistant\nHello<|end|>\n<|start|>user\nA planet?<|end|>\n"
+)
 AS_CHATS = [f"{HEAD}<|start|>assistant\n⟦{text}<|end|>\n⟧" for text in ("Mars.", "The Moon.")]
 AS_TEXTS = ["A planet:⟦ Mars.</s>⟧", "A planet:⟦ The Moon.</s>⟧"]
 
 
 def sharegpt(message):
-    return {"from": {"user": "human", "assistant": "gpt"}[message["role"]], "value": message["content"]}
+    return {
+        "from": {"user": "human", "assistant": "gpt"}[message["role"]],
+        "value": message["content"],
+    }
 
 
 CHAT_PAIRS = {
@@ -74,7 +79,9 @@ def values_of(path, **settings):
 @pytest.mark.parametrize("file", ROW_WRITERS)
 def test_every_spelling_of_a_pair_gives_the_same_branches(name, file, tokenizer):
     path = ROW_WRITERS[file](file, [(CHAT_PAIRS | TEXT_PAIRS)[name]] * 2)
-    assert show_file(path, tokenizer=tokenizer) == (AS_CHATS if name in CHAT_PAIRS else AS_TEXTS) * 2
+    assert (
+        show_file(path, tokenizer=tokenizer) == (AS_CHATS if name in CHAT_PAIRS else AS_TEXTS) * 2
+    )
 
 
 ID_PAIRS = {
@@ -85,7 +92,11 @@ ID_PAIRS = {
         "rejected_labels": [-100, -100, 4, 5],
     },
     "trl": {"prompt_ids": [1, 2], "chosen_ids": [3], "rejected_ids": [4, 5]},
-    "older trl": {"prompt_input_ids": [1, 2], "chosen_input_ids": [3], "rejected_input_ids": [4, 5]},
+    "older trl": {
+        "prompt_input_ids": [1, 2],
+        "chosen_input_ids": [3],
+        "rejected_input_ids": [4, 5],
+    },
     "with the prompt twice": {
         "prompt_input_ids": [1, 2],
         "chosen_input_ids": [1, 2, 3],
@@ -158,6 +169,12 @@ def test_rows_are_joined_across_files_and_formats(tokenizer):
     write_csv("data/b.csv", rows[3:])
     found = values_of("data", tokenizer=tokenizer, bundle_by="task")
     assert found == {(n % 2, n // 2): {"advantage": n} for n in range(5)}
+
+
+def test_keys_that_differ_only_in_bracketed_numbers_stay_apart():
+    rows = [{"task": task, "input_ids": [1, 2]} for task in ("a[1]", "a[2]", [3], [4], "a[1]")]
+    found = planned(write_jsonl("data.jsonl", rows), bundle_by="task")
+    assert list(found) == [(0, 0), (0, 1), (1, 0), (2, 0), (3, 0)]
 
 
 def test_pairs_beside_flat_rows(tokenizer):

@@ -30,7 +30,9 @@ def pairs(count=4 * BATCH + 1, as_chats=True, seed=0):
     def text():
         return "".join(rng.choices("ab c", k=rng.randint(1, 25))).strip() + "."
 
-    rows = [{"prompt": text(), "chosen": " " + text(), "rejected": " " + text()} for _ in range(count)]
+    rows = [
+        {"prompt": text(), "chosen": " " + text(), "rejected": " " + text()} for _ in range(count)
+    ]
     if not as_chats:
         return rows
     turns = {"prompt": user, "chosen": assistant, "rejected": assistant}

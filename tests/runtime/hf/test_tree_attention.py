@@ -73,7 +73,9 @@ def test_each_turn_trains_as_the_model_would_see_it(name):
         messages = [system("Be brief.")]
         for turn in range(turns):
             messages.append(user(f"Question {turn}?"))
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            prompt = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
             answer = f"<think>\nThought {turn}.\n</think>\n\nAnswer {turn}."
             messages.append(assistant(answer))
             written = answer.removeprefix("<think>\n") if prompt.endswith("<think>\n") else answer
