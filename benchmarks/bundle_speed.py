@@ -1,6 +1,7 @@
 """Time the planning of pairs, without sharing, beside that of flat samples of the same sizes.
 
-Exits 1 if the pairs take over 1.5 times as long.
+The flat samples are one for each answer, or one for each pair, which has half the pieces. Exits 1
+if the pairs take over 1.5 times as long as either.
 """
 
 import logging
@@ -47,16 +48,16 @@ def write(table: pa.Table, path: Path) -> None:
         table.to_pandas().to_json(path, orient="records", lines=True)
 
 
-def ratio(name: str, bundled: Callable[[], object], flat: Callable[[], object]) -> float:
+def ratio(name: str, *works: Callable[[], object]) -> float:
     def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
 
-    rounds = [(seconds(bundled), seconds(flat)) for _ in range(1 + REPEATS)][1:]
-    own, other = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{name:42} pairs {own:5.2f} s   flat {other:5.2f} s   ratio {own / other:.2f}")
-    return own / other
+    rounds = [list(map(seconds, works)) for _ in range(1 + REPEATS)][1:]
+    own, by_answer, by_pair = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{name:42} {own:5.2f} s: {own / by_answer:.2f} by answer, {own / by_pair:.2f} by pair")
+    return own / min(by_answer, by_pair)
 
 
 def main() -> None:
@@ -66,7 +67,8 @@ def main() -> None:
     sums = lengths.sum(axis=1)
     for name, config in CONFIGS.items():
         schedule = partial(make_schedule, config=config)
-        works: list[Callable[[], object]] = [partial(schedule, one) for one in (lengths, sums)]
+        given = lengths, lengths.ravel(), sums
+        works: list[Callable[[], object]] = [partial(schedule, one) for one in given]
         ratios.append(ratio(f"make_schedule, 2 million, {name}", *works))
     config = CONFIGS["sample count"]
     for suffix, count in (".arrow", 400_000), (".parquet", 200_000), (".jsonl", 50_000):
@@ -74,7 +76,8 @@ def main() -> None:
         sides = {"chosen_input_ids": own[:, 0], "rejected_input_ids": own[:, 1]}
         with tempfile.TemporaryDirectory() as folder:
             works = []
-            for name, columns in ("pairs", sides), ("flat", {"input_ids": sums[:count]}):
+            flat = {"answers": {"input_ids": own.ravel()}, "sums": {"input_ids": sums[:count]}}
+            for name, columns in ({"pairs": sides} | flat).items():
                 path = Path(folder, name + suffix)
                 write(pa.table({key: token_lists(n) for key, n in columns.items()}), path)
                 works.append(partial(make_plan, path, Path(folder, name), config, force=True))

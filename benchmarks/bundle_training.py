@@ -46,8 +46,8 @@ _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 def small_llama() -> Any:
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4}
-    config = LlamaConfig(VOCABULARY, num_hidden_layers=3, max_position_embeddings=2**16, **sizes)
-    return LlamaForCausalLM(config)
+    sizes |= {"vocab_size": VOCABULARY, "num_hidden_layers": 3, "max_position_embeddings": 2**16}
+    return LlamaForCausalLM(LlamaConfig(**sizes))
 
 
 def save_tokenizer(rows: list[Any]) -> Any:

@@ -12,8 +12,12 @@ import numpy as np
 from packprep.branches import Branches, Parts
 from packprep.bundles.table import MAX_BRANCHES
 from packprep.planner.jit import lean_kernel
+from packprep.ragged import bounds_of, runs
 from packprep.schedule import Schedule
 from packprep.settings.run import Run
+from packprep.tasks.workers import run_tasks, worker_count
+
+_TASK = 2**14  # pieces, whose bundles then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -37,24 +41,24 @@ class PlainBundles:
             return None
         return cls(bounds, lengths, Parts.whole(sizes, squares), run.grid.alignment)
 
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.parts.sizes
-
-    def expand(self, wholes: Schedule) -> Schedule:
-        # Gathered first, the processor can fetch many bundles' places at once.
+    def expand(self, wholes: Schedule, workers: int | None) -> Schedule:
         firsts = self.bounds.take(wholes.sample_ids)
-        counts = self.bounds[1:].take(wholes.sample_ids) - firsts
-        pieces = int(counts.sum())
-        ids, offsets = np.empty((2, pieces), np.int64)
-        lengths, padded, indices = np.empty((3, pieces), np.int32)
-        bounds = np.zeros_like(wholes.bounds)
-        extra = wholes.padded_lengths - wholes.lengths  # the padding of a whole pack
-        given = wholes.bounds, wholes.sample_ids, firsts, counts, extra, self.branch_lengths
-        _spread(given, self.alignment, (bounds, ids, offsets, lengths, padded, indices))
+        bounds = bounds_of(self.bounds[1:].take(wholes.sample_ids) - firsts)
+        ids, offsets = np.empty((2, bounds[-1]), np.int64)
+        lengths, padded, indices = np.empty((3, bounds[-1]), np.int32)
+
+        def fill(span: tuple[int, int]) -> None:
+            own = slice(*span)
+            extra = wholes.padded_lengths[own] - wholes.lengths[own]  # the padding of a whole pack
+            given = wholes.sample_ids[own], firsts[own], bounds[span[0] :], extra
+            made = ids, offsets, lengths, padded, indices
+            _spread(given, self.branch_lengths, self.alignment, made)
+
+        spans = list(runs(bounds, _TASK))
+        list(run_tasks(fill, spans, worker_count(workers) if len(spans) > 1 else 1))
         return replace(
             wholes,
-            bounds=bounds,
+            bounds=bounds[wholes.bounds],
             sample_ids=ids,
             sample_offsets=offsets,
             lengths=lengths,
@@ -91,21 +95,22 @@ def _measure(
 
 
 @lean_kernel
-def _spread(given: tuple[np.ndarray, ...], alignment: int, made: tuple[np.ndarray, ...]) -> None:
-    packs, bundles, firsts, counts, extra, branch_lengths = given
-    bounds, ids, offsets, lengths, padded, indices = made
-    piece = 0
-    for pack in range(len(packs) - 1):
-        for whole in range(packs[pack], packs[pack + 1]):
-            offset = 0
-            for index in range(counts[whole]):
-                length = branch_lengths[firsts[whole] + index]
-                ids[piece] = bundles[whole]
-                offsets[piece] = offset
-                lengths[piece] = length
-                padded[piece] = length + -length % alignment if alignment > 1 else length
-                indices[piece] = index
-                offset += length
-                piece += 1
-            padded[piece - 1] += extra[whole]
-        bounds[pack + 1] = piece
+def _spread(
+    given: tuple[np.ndarray, ...], stored: np.ndarray, alignment: int, made: tuple[np.ndarray, ...]
+) -> None:
+    bundles, firsts, bounds, extra = given
+    ids, offsets, lengths, padded, indices = made
+    # In so short a loop, the processor fetches many bundles from memory at once.
+    for whole in range(len(bundles)):
+        lengths[bounds[whole]] = stored[firsts[whole]]
+    for whole in range(len(bundles)):
+        offset = 0
+        for piece in range(bounds[whole], bounds[whole + 1]):
+            length = stored[firsts[whole] + piece - bounds[whole]]
+            ids[piece] = bundles[whole]
+            offsets[piece] = offset
+            lengths[piece] = length
+            padded[piece] = length + -length % alignment if alignment > 1 else length
+            indices[piece] = piece - bounds[whole]
+            offset += length
+        padded[bounds[whole + 1] - 1] += extra[whole]

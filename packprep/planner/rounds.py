@@ -37,7 +37,11 @@ def make_schedule(
         config.refuse_any(["share_prefixes"], "needs bundles of token ids. Leave it out")
         return _schedule(lengths, run, workers)
     given = read_given(lengths)
-    fitted = PlainBundles.of(given.bounds, given.lengths, run) or fit_given(given, run)
+    plain = PlainBundles.of(given.bounds, given.lengths, run)
+    if plain:
+        wholes = _schedule(plain.parts.sizes, replace(run, parts=plain.parts), workers)
+        return plain.expand(wholes, workers)
+    fitted = fit_given(given, run)
     return fitted.expand(_schedule(fitted.lengths, replace(run, parts=fitted.parts), workers))
 
 
