@@ -1,6 +1,6 @@
 """Write the made-up files that the manual's examples use, into the current folder.
 
-    chats.jsonl                  500 chats
+    chats.jsonl, pairs.jsonl     500 chats, and 64 preference pairs
     web.parquet, code.parquet    token ids, with a long tail of lengths
     tiny/                        an untrained Llama, whose tokenizer has one token for each byte
     llama-8b.json                the sizes of Llama-3-8B
@@ -34,6 +34,15 @@ def write_chats(path: str, count: int) -> None:
                 {"role": "assistant", "content": answer},
             ]
             print(json.dumps({"id": number, "messages": messages}), file=file)
+
+
+def write_pairs(path: str, count: int) -> None:
+    with open(path, "w") as file:
+        for number in range(count):
+            row = {"prompt": [{"role": "user", "content": f"What is {number} + 7?"}]}
+            for name, result in ("chosen", number + 7), ("rejected", number + 17):
+                row[name] = [{"role": "assistant", "content": f"It is {result}."}]
+            print(json.dumps(row), file=file)
 
 
 def write_token_ids(path: str, count: int, median_length: int) -> None:
@@ -72,6 +81,7 @@ def write_model(folder: str) -> None:
 
 if __name__ == "__main__":
     write_chats("chats.jsonl", 500)
+    write_pairs("pairs.jsonl", 64)
     write_token_ids("web.parquet", 6000, median_length=600)
     write_token_ids("code.parquet", 600, median_length=1500)
     write_model("tiny")

@@ -271,7 +271,7 @@ def test_a_repeated_key_is_refused_whatever_is_around_it(block, neighbour, repea
 
 
 def test_the_manual_lists_every_key():
-    page = (ROOT / "docs/keys.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("keys", "bundles"))
     assert not [key for place in Place for key in keys(place) if f"`{key}`" not in page]
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import STORED
+from support.bundles import as_trained, replayed
 from support.corpora import read_table
 from support.replay_checks import ids_by_step
 
@@ -24,6 +25,18 @@ def test_format_3_and_its_state_and_store():
     for name in "store", "corpus.jsonl":
         make_plan(THIRD / name, f"of-{name}", PlanConfig(seq_len=64))
     assert read_table("of-store") == read_table("of-corpus.jsonl")
+
+
+def test_a_stored_tree_and_its_store():
+    rows = list(map(json.loads, (THIRD / "bundles.jsonl").read_text().splitlines()))
+    verify_plan(THIRD / "trees")
+    (found,) = replayed(THIRD / "trees", 1)
+    names = (0, 0), (1, 0), (0, 1), (0, 2)
+    assert [tuple(found[name][:2]) for name in names] == list(map(as_trained, rows))
+    (batch,) = PackedReader(THIRD / "trees")[0]
+    assert batch.branch_values["reward"].tolist() == [1, 3, 4, 2]
+    make_plan(THIRD / "bundle-store", "plan", PlanConfig(seq_len=64, global_batch_size=2))
+    assert replayed("plan", 1) == [found]
 
 
 @pytest.mark.parametrize(
