@@ -136,6 +136,14 @@ SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
         "turns": (Turns, "A chat's answers: each as a branch, the last, or all at once.", "all"),
         "share_prefixes": (bool, "Store and compute a bundle's common prefixes once."),
     },
+    "Images": {
+        "processor": (str, "Read text with images: a hub name or a folder.", "none"),
+        "image_root": (str, "The folder that images' paths start from.", "each file's own"),
+        "min_pixels": (Count(), "Qwen scales a smaller image up to this.", "the processor's"),
+        "max_pixels": (Count(), "Qwen scales a larger image down to this.", "the processor's"),
+        "max_images_per_pack": (int, "Bounds the encoder's memory.", "no limit"),
+        "encoder_scale": (float, "A factor on the encoder's cost: 0.33 if it is frozen.", "1"),
+    },
     "Model": {
         "model": (str, "A config.json, its folder, a hub name or a cost file.", "none"),
         "gpu": (GpuName, "Predict hours and memory on this GPU.", "none; an H100's ratios"),

@@ -19,6 +19,7 @@ _FROM_0 = click.IntRange(min=0)
 @click.option("--micro-batch", type=_FROM_0, default=0, help="Its micro-batch in that step.")
 @click.option("--rank", type=_FROM_0, default=0, help="A rank that runs it.")
 @click.option("--tokenizer", show_default="the plan's", help="A hub name or a folder, to decode.")
+@click.option("--processor", show_default="the plan's", help="The same, for a plan with images.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the tokenizer run code of its own.")
 @click.option("--ids", is_flag=True, help="Print token ids in place of text.")
 @moved_corpus_option

@@ -88,18 +88,35 @@ def make_store(
         _log.warning(f"Skipped {counted(skipped, 'bad row')}, listed in {SKIPPED}.")
 
 
-def verify_plan(plan: Folder, *, corpus: "Paths | None" = None) -> str:
+def verify_plan(
+    plan: Folder,
+    *,
+    corpus: "Paths | None" = None,
+    images: bool = False,
+    image_root: str | os.PathLike[str] | None = None,
+) -> str:
     """Check every row of a plan, as `packprep verify` does, and return the sentence that it prints.
 
     It checks checksums, capacity and alignment, and that the plan holds every token once. The
     first fault raises a `PlanError`, or a `CorpusError` if an index-only plan's corpus has changed.
-    `corpus` says where that corpus is now, if it has moved.
+    `corpus` says where that corpus is now, if it has moved. With `images`, it also decodes every
+    image, under `image_root` if their folder has moved.
     """
+    _check_switches(images=images)
     opened = _open(plan)
+    if image_root is not None and not images:
+        raise ConfigError("--image-root has no effect without --images. Add that.")
+    if images and not opened.manifest.images:
+        raise ConfigError(f"{opened.folder}: the plan has no images. Leave --images out.")
     opened.find_corpus(corpus)
     counts = opened.manifest.counts
     with progress("Verifying", "packs", counts.packs) as advance:
         verify.verify_plan(opened, advance)
+    if images and opened.manifest.images:
+        from packprep.plan.images import ImageFiles, decode_all
+
+        with progress("Decoding", "images", opened.manifest.images.count) as advance:
+            decode_all(opened, ImageFiles(opened.manifest.images, image_root), advance)
     stage = opened.manifest.stage
     if stage:
         History.of(opened)
@@ -107,7 +124,7 @@ def verify_plan(plan: Folder, *, corpus: "Paths | None" = None) -> str:
         holdout = Plan(opened.folder / HOLDOUT)
         if getattr(holdout.manifest.stage, "holdout_of", None) != opened.manifest.plan_id:
             raise damaged(holdout.folder, "it is not this plan's holdout")
-        verify_plan(str(holdout.folder), corpus=corpus)
+        verify_plan(str(holdout.folder), corpus=corpus, images=images, image_root=image_root)
     for name in opened.strays:
         _log.warning(f"packs/{name} is not part of this plan. Delete it.")
 
@@ -129,6 +146,7 @@ def show_pack(
     micro_batch: int = 0,
     rank: int = 0,
     tokenizer: str | os.PathLike[str] | None = None,
+    processor: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     ids: bool = False,
     corpus: "Paths | None" = None,
@@ -141,6 +159,9 @@ def show_pack(
     the plan was made with. `corpus` says where an index-only plan's corpus is now, if it has moved.
     """
     _check_switches(ids=ids, trust_remote_code=trust_remote_code)
+    if tokenizer and processor:
+        raise ConfigError("--processor brings its own tokenizer. Leave --tokenizer out.")
+    tokenizer = processor or tokenizer
     if not isinstance(tokenizer, str | os.PathLike | None):
         kind = type(tokenizer).__name__
         raise ConfigError(f"--tokenizer must be a hub name or a folder, not a {kind}.")

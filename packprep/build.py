@@ -18,13 +18,14 @@ from packprep.corpus.discovery.search import Paths
 from packprep.corpus.mapped import MAPPED_FILES
 from packprep.corpus.scan import checks
 from packprep.corpus.scan.bundles import with_fitted_bundles
+from packprep.corpus.scan.images import with_cuts_around_images
 from packprep.corpus.scan.prepare import prepare_scan
 from packprep.corpus.scan.store import scan_into_store
 from packprep.corpus.scan.whole import Corpus, scan
 from packprep.errors import ConfigError, PlanError, RowError
 from packprep.plan.counts import as_source, count_cut_bare, lost_targets
 from packprep.plan.folder import check_holdout_is_free, commit, working_in
-from packprep.plan.manifest import Bundled, Counts, Manifest
+from packprep.plan.manifest import Bundled, Counts, Manifest, WithImages
 from packprep.plan.writer import Writer
 from packprep.planner.pieces import kept_lengths
 from packprep.planner.sample_count.schedulers import find_scheduler
@@ -79,6 +80,7 @@ def build_plan(
             corpus = scan(prepared, claim.work, pool, in_place=True, index_only=config.index_only)
             _log.info(f"Planning {counted(len(corpus.lengths), 'sample')}")
             try:
+                corpus = with_cuts_around_images(corpus, config)
                 corpus = with_fitted_bundles(corpus, config, pool)
                 checks.check_samples(corpus, config)
                 planned = plan_corpus(corpus, config, parent, pool)
@@ -120,7 +122,7 @@ def _write(
     lengths = corpus.lengths
     tally = Tally(Run.of(config), pool.count)
     is_drawn = config.blends or config.after
-    in_a_pass = int(lengths.sum()) if corpus.fitted else corpus.token_count
+    in_a_pass = int(lengths.sum()) if corpus.planner_parts else corpus.token_count
     tokens = config.total_tokens if is_drawn else in_a_pass * config.epochs
     written = Writer(
         config=config,
@@ -131,6 +133,7 @@ def _write(
         has_row_weights=corpus.has_row_weights,
         sample_lengths=lengths,
         fitted=corpus.fitted,
+        has_images=corpus.images is not None,
         seeks_are_cheap=_seeks_are_cheap(corpus, pool),
         workers=pool,
     ).write(tally.watch(planned.parts), tokens)
@@ -161,6 +164,7 @@ def _write(
         stage=outcome.stage,
         has_row_weights=corpus.has_row_weights,
         bundles=_bundled(corpus.fitted, written.tokens_saved) if corpus.fitted else None,
+        images=_with_images(corpus, written.sums),
     )
     return manifest, outcome.history
 
@@ -173,6 +177,12 @@ def _count(found: Counter[str], corpus: Corpus, config: PlanConfig, pool: Worker
         by_row = row_sums(lengths, bounds_of(corpus.bundling.counts))
         found["empty_samples"] = int(np.count_nonzero(by_row == 0))
         found["overlong"] = corpus.fitted.overlong
+        found["tokens_read"] = corpus.token_count
+        found["lost_tokens"] = corpus.token_count - int(kept.sum())
+    elif corpus.cuts:
+        kept = corpus.lengths
+        found["empty_samples"] = int(np.count_nonzero(lengths == 0))
+        found["overlong"] = corpus.overlong
         found["tokens_read"] = corpus.token_count
         found["lost_tokens"] = corpus.token_count - int(kept.sum())
     else:
@@ -196,6 +206,16 @@ def _bundled(fitted: Fitted, tokens_saved: int) -> Bundled:
         incomplete=[name for name in values if np.isnan(values[name]).any()],
         are_pairs=bool(fitted.table.are_pairs().all()),
         has_repeats=fitted.has_repeats,
+    )
+
+
+def _with_images(corpus: Corpus, sums: Counter[str]) -> WithImages | None:
+    if corpus.images is None:
+        return None
+    facts = corpus.images.facts._asdict()
+    del facts["rule"], facts["home"]
+    return WithImages(
+        **facts, root=corpus.images.root, count=sums["images"], tokens=sums["image_tokens"]
     )
 
 
@@ -242,10 +262,10 @@ def scan_lengths(given: "Sources", config: PlanConfig, workers: int | None) -> C
     prepared = prepare_scan(given, config, config.lengths)
     checks.check_sources(prepared)
     corpus = scan(prepared, None, Workers(worker_count(workers)))
-    if corpus.bundling or config.share_prefixes:
+    if corpus.bundling or config.share_prefixes or corpus.images or config.max_images_per_pack:
         raise ConfigError(
-            "A comparison takes only flat samples, and not bundles. Make a plan for each layout, "
-            "and see packprep inspect."
+            "A comparison takes only flat samples, and not bundles or images. Make a plan for each "
+            "layout, and see packprep inspect."
         )
     return corpus
 

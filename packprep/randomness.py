@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     STAGES = 14
     BACKLOG = 15
     RAMP = 16
+    IMAGES = 17
 
 
 def stream(seed: int, purpose: Purpose, epoch: int = 0) -> np.random.PCG64:

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from packprep.branches import Branches
 from packprep.errors import RowError
 from packprep.ragged import bounds_of, ranges
+
+if TYPE_CHECKING:
+    from packprep.piece_images import PieceImages
 
 MAX_SAMPLE = 2**40  # tokens
 
@@ -36,6 +39,7 @@ class Schedule:
     padded_lengths: np.ndarray
     branches: Branches | None = None
     squares: np.ndarray | None = None  # each piece's attention, while it stands for a whole bundle
+    images: "PieceImages | None" = None
 
     @property
     def packs(self) -> int:
@@ -66,11 +70,16 @@ def as_arrays(schedule: Schedule) -> dict[str, np.ndarray]:
     """All but its `squares`."""
     names = *_PER_PACK, "bounds", *_PER_PIECE
     arrays = {name: getattr(schedule, name) for name in names}
+    arrays |= schedule.images.as_arrays() if schedule.images else {}
     return arrays | (schedule.branches.columns() if schedule.branches else {})
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Schedule:
     own: dict[str, Any] = {name: arrays[name] for name in (*_PER_PACK, "bounds", *_PER_PIECE)}
+    if "image_refs" in arrays:
+        from packprep.piece_images import PieceImages
+
+        own["images"] = PieceImages.from_arrays(arrays)
     has_branches = "branch_indices" in arrays
     return Schedule(**own, branches=Branches.from_columns(arrays) if has_branches else None)
 
@@ -97,6 +106,7 @@ def select_packs(schedule: Schedule, packs: np.ndarray) -> Schedule:
         **{name: getattr(schedule, name)[packs] for name in _PER_PACK},
         **{name: getattr(schedule, name)[pieces] for name in _PER_PIECE},
         branches=schedule.branches and schedule.branches.take(pieces),
+        images=schedule.images and schedule.images.take(pieces),
         squares=None if schedule.squares is None else schedule.squares[pieces],
     )
 
@@ -110,6 +120,7 @@ def slice_packs(schedule: Schedule, start: int, stop: int) -> Schedule:
         **{name: getattr(schedule, name)[start:stop] for name in _PER_PACK},
         **{name: getattr(schedule, name)[pieces] for name in _PER_PIECE},
         branches=schedule.branches and schedule.branches.take(np.arange(bounds[0], bounds[-1])),
+        images=schedule.images and schedule.images.take(pieces),
         squares=None if schedule.squares is None else schedule.squares[pieces],
     )
 
@@ -126,7 +137,9 @@ def chain_schedules(parts: Sequence[Schedule]) -> Schedule:
 def join_schedules(parts: Sequence[Schedule]) -> Schedule:
     branches = [part.branches for part in parts if part.branches]
     squares = [part.squares for part in parts if part.squares is not None]
+    images = [part.images for part in parts if part.images]
     return Schedule(
+        images=images[0].join(images) if images else None,
         branches=Branches.join(branches) if branches else None,
         squares=np.concatenate(squares) if squares else None,
         bounds=bounds_of(np.concatenate([np.diff(part.bounds) for part in parts])),

@@ -1,9 +1,11 @@
 """The files of a corpus, and the samples in each."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ from packprep.errors import ConfigError, CorpusError, PackprepError, RowError
 from packprep.ragged import bounds_of
 from packprep.schedule import check_range
 from packprep.settings.scan_config import ScanConfig
-from packprep.storage.files import locate
+from packprep.storage.files import is_remote, locate
 from packprep.storage.streams import hash_files, unreadable
 from packprep.storage.text import OR_SKIP
 from packprep.tasks.workers import run_tasks
@@ -128,6 +130,10 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
     `skipped` numbers rows within the file. Its messages give the line, and not the file's name.
     """
     first = 0
+    if settings.processor:
+        from packprep.corpus.images.embedded import Locator
+
+        locator = Locator(given.origin, given.format, given.name)
     for samples, lines in _converted(given, settings):
         skipped = []
         for row, problem in samples.skipped:
@@ -135,6 +141,8 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
             if settings.on_error != "skip":
                 raise CorpusError(f"{given.name}, {place}: {problem}{OR_SKIP}")
             skipped.append((first + row, f"{place}: {problem}"))
+        if samples.images is not None:
+            samples = replace(samples, images=locator.complete(samples.images, first))
         first += samples.rows
         yield replace(samples, skipped=tuple(skipped)) if skipped else samples
 
@@ -143,9 +151,11 @@ def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Se
     """Two batches of text overlap, so that the tokenizer's threads never wait for Python."""
     encoder = None
     if settings.tokenizer and given.format != "megatron":
-        from packprep.corpus.text.encoder import load_encoder
+        from packprep.corpus.encoders import load_encoder
 
-        encoder = load_encoder(settings)
+        is_local = isinstance(given.origin, Path) and not is_remote(given.origin)
+        home = settings.image_root or (given.origin.parent if is_local else None)
+        encoder = load_encoder(settings, os.path.abspath(home) if home else None)
 
     def convert(rows: Batch | CorpusError) -> tuple[Samples, Sequence[int]]:
         if isinstance(rows, CorpusError):
@@ -186,6 +196,11 @@ def _tokenized(batch: TextRows, encoder: "Encoder") -> Samples:
     places = np.delete(np.arange(len(batch.rows)), list(batch.faults))
     faults = batch.faults | {int(places[error.row]): error.problem for error in errors}
     gaps = np.searchsorted(places, list(batch.faults))
+    if samples.images is not None:
+        from packprep.corpus.images.table import renumbered
+
+        rows = places[samples.images["sample"].to_numpy()]
+        samples = replace(samples, images=renumbered(samples.images, rows))
     bundling = samples.bundling
     before = bounds_of(bundling.counts)[gaps] if bundling else gaps
     return replace(

@@ -47,6 +47,9 @@ class Meaning(Enum):
     OTHER_RULE = auto()  # another trainer's rule for targets, or one whose sense is in doubt
 
 
+# With --processor, these are taken out of a row before it is read.
+IMAGE_KEYS = "image", "images", "image_url", "image_urls", "image_path", "image_paths"
+
 _ROWS = Place.ROW | Place.IDS
 _EVERYWHERE = _ROWS | Place.TURN | Place.PART
 
@@ -82,7 +85,7 @@ _TABLE = [
     (Meaning.PREFERENCE, Place.ROW, "preferred_output non_preferred_output"),
     (Meaning.PREFERENCE, Place.ROW, "preferred_completion non_preferred_completion"),
     (Meaning.PREFERENCE, Place.IDS, "chosen_input_ids rejected_input_ids chosen_ids rejected_ids"),
-    (Meaning.MEDIA, _EVERYWHERE, "image images image_url image_urls image_path image_paths"),
+    (Meaning.MEDIA, _EVERYWHERE, " ".join(IMAGE_KEYS)),
     (Meaning.MEDIA, _EVERYWHERE, "audio audios audio_url audio_path input_audio"),
     (Meaning.MEDIA, _EVERYWHERE, "video videos video_url video_path"),
     (Meaning.MEDIA, _ROWS, "pixel_values pixel_values_videos image_grid_thw input_features"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ WEIGHT = "@weight"  # the last of the kept columns, wherever a row or a turn has
 MAX_TOKENS = 2**30  # of a sample
 IF_LENGTHS = " If it holds only lengths, pass --lengths."
 
+BLOCKS = "packprep_blocks"  # a keyword for attention: by piece, whether tokens see later ones
 _CACHED = 2**15  # values that stay in the processor's cache between two passes
 _EXACT = 2**24  # float32 holds every whole number up to this one
 
@@ -50,6 +52,7 @@ class Samples:
     reading: Reading | None = None
     has_other_mask: bool = False  # so the file, read in place, would give other targets or weights
     bundling: Bundling | None = None  # with it, `bounds` are those of the rows' branches
+    images: Any = None  # with a processor, a table as in `corpus/images/table.py`
 
     @property
     def rows(self) -> int:

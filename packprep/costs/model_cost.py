@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 import msgspec
 
 from packprep.costs.architecture import Architecture
+from packprep.costs.encoder import EncoderCost
 
 Windows = tuple[tuple[int, float], ...]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
@@ -48,7 +49,7 @@ class Measured:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCost:
-    """It enters the plan's id, but for its `limits`, which are only checked.
+    """It enters the plan's id, but for its `limits`, and its `encoder` where there is no image.
 
     With an `architecture`, a run's costs also depend on its GPU and layout: see `seconds.py`.
     """
@@ -61,6 +62,7 @@ class ModelCost:
     architecture: Architecture | None = field(default=None, repr=False)
     measured: Measured | None = None
     limits: ModelLimits = field(default=ModelLimits(), compare=False, repr=False)
+    encoder: EncoderCost | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def counted(cls, name: str, architecture: Architecture) -> Self:

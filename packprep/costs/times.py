@@ -37,8 +37,9 @@ def piece_costs(lengths: np.ndarray, costs: Costs, squares: np.ndarray | None = 
 
 
 def useful_costs(schedule: Schedule, costs: Costs) -> np.ndarray:
-    """Of each piece's real tokens."""
-    return piece_costs(schedule.lengths, costs, attention_in(schedule, costs.windows, padded=False))
+    """Of each piece's real tokens, and of its images."""
+    own = piece_costs(schedule.lengths, costs, attention_in(schedule, costs.windows, padded=False))
+    return own + schedule.images.work if schedule.images else own
 
 
 def pack_times(

@@ -46,6 +46,11 @@ def export_plan(
     unsupervised = manifest.bundles and manifest.bundles.unsupervised(f"{trainer.name}'s")
     if unsupervised:
         raise PlanError(f"{plan.folder}: {unsupervised}")
+    if manifest.images:
+        raise PlanError(
+            f"{plan.folder}: it has images, which {trainer.name}'s format does not hold. Train "
+            "with with_plan or a PackedReader."
+        )
     if manifest.has_trees:
         raise PlanError(
             f"{plan.folder}: its bundles are trees, and {trainer.name}'s format holds only "

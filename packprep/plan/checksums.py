@@ -39,6 +39,12 @@ def schedule_checksums(
     if schedule.branches and step_counts is not None:
         table[bounds[:-1] + 1, 3] = step_counts[:, 0].astype(np.int64) << 32 | step_counts[:, 1]
         seeds = _hash_branches(schedule.branches, schedule.bounds, seeds)
+    if schedule.images:
+        *numbers, lines = schedule.images.as_arrays().values()
+        for values in numbers:
+            seeds = hash_rows(values, schedule.bounds, seeds)
+        ends = np.append(0, np.flatnonzero(lines == ord("\n")) + 1)
+        seeds = hash_rows(lines, ends[schedule.bounds], seeds)
     return hash_rows(table, 4 * bounds, seeds).astype(np.uint32)
 
 

@@ -166,6 +166,19 @@ class Bundled:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class WithImages:
+    count: Count  # over all steps
+    tokens: Count
+    root: Text  # the folder that their paths are relative to
+    processor: Text  # where to load it from
+    kind: str  # its class
+    min_pixels: Positive | None
+    max_pixels: Positive | None
+    token_id: Count
+    stand_in_tokens: Annotated[int, msgspec.Meta(gt=0, le=2**24)]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Manifest:
     plan_id: str
     release: str
@@ -189,6 +202,7 @@ class Manifest:
     stage: Stage | None = None
     has_row_weights: bool = False  # whether some row or turn has a weight
     bundles: Bundled | None = None
+    images: WithImages | None = None
 
     @property
     def has_trees(self) -> bool:
@@ -225,7 +239,7 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        is_plain = not (self.stage or self.is_weighted or self.bundles)
+        is_plain = not (self.stage or self.is_weighted or self.bundles or self.images)
         return PLAIN_VERSION if is_plain else FORMAT_VERSION
 
     @property
@@ -246,7 +260,7 @@ class Manifest:
         for name, value in asdict(replace(self, reading=None)).items():
             stored[_STORED_NAMES.get(name, name)] = value
         if self.format_version == PLAIN_VERSION:
-            del stored["stage"], stored["has_row_weights"], stored["bundles"]
+            del stored["stage"], stored["has_row_weights"], stored["bundles"], stored["images"]
         stored |= split_later(self.settings.to_json())
         stored["coverage"] = f"{self.coverage:016x}"
         stored["reading"] = self.reading and self.reading.to_json()
@@ -257,7 +271,8 @@ def make_plan_id(files: list[CorpusFile], config: PlanConfig, release: str) -> s
     # These count as their defaults: the fingerprints cover them, and some may be paths.
     covered = "tokenizer", "chat_template", "trust_remote_code", "targets", "ignore_keys", "quoting"
     settings = config.to_json() | {name: getattr(PlanConfig, name) for name in covered}
-    settings.pop("after", None)  # a path too. Whoever calls this adds that plan's id.
+    for name in "after", "processor", "image_root":  # paths too. The caller adds what they hold.
+        settings.pop(name, None)
     return digest([[file.fingerprint for file in files], settings, release])
 
 
@@ -355,6 +370,7 @@ def _defaults(counts: Counts, settings: PlanConfig) -> dict[str, Any]:
         "simulated": None,
         "stage": None,
         "bundles": None,
+        "images": None,
         "has_row_weights": False,
         "epoch_steps": [counts.steps],
         "cp_sizes": [settings.cp],

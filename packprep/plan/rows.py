@@ -16,6 +16,12 @@ from packprep.schedule import Schedule
 INDEX = ("step", "micro_batch", "rank", "cp_size", "loss_tokens")
 PIECE_WEIGHTS = "piece_weights"
 STEP_COUNTS = "step_bundles", "step_branches"  # over all ranks, in a plan with bundles
+_IMAGES = {
+    "image_counts": pa.int32(),
+    "image_tokens": pa.int32(),
+    "image_work": pa.float32(),
+    "image_refs": pa.string(),
+}
 
 
 def shard_schema(
@@ -23,6 +29,7 @@ def shard_schema(
     kept: Sequence[str] = (),
     has_piece_weights: bool = False,
     branch_values: Sequence[str] | None = None,
+    has_images: bool = False,
 ) -> pa.Schema:
     """`branch_values` is None in a plan without bundles."""
     fields = {
@@ -43,6 +50,8 @@ def shard_schema(
         fields |= dict.fromkeys(STEP_COUNTS, pa.int32())
         for name, kind in column_types(branch_values).items():
             fields[name] = pa.list_(pa.from_numpy_dtype(kind))
+    if has_images:
+        fields |= {name: pa.list_(kind) for name, kind in _IMAGES.items()}
     fields["checksum"] = pa.int64()
     if token_type:
         fields["input_ids"] = pa.list_(pa.type_for_alias(token_type))
@@ -121,6 +130,8 @@ def encode(
         spans = bounds_of(schedule.branches.span_counts)[bounds]
         for name, values in schedule.branches.columns().items():
             columns[name] = list_column(values, spans if is_by_span(name) else bounds)
+    for name, values in schedule.images.columns().items() if schedule.images else ():
+        columns[name] = list_column(pa.array(values, _IMAGES[name]), bounds)
     if tokens and "input_ids" in schema.names:
         slots = bounds_of(schedule.lengths)[bounds]
         bits = pa.py_buffer(np.packbits(tokens.loss_mask, bitorder="little"))
@@ -160,6 +171,12 @@ def decode(batch: pa.RecordBatch, plan_id: str) -> Rows:
     if STEP_COUNTS[0] in batch.schema.names:
         step_counts = np.column_stack([batch[name].to_numpy() for name in STEP_COUNTS])
         schedule = replace(schedule, branches=_branches(batch, bounds))
+    if "image_refs" in batch.schema.names:
+        from packprep.piece_images import PieceImages
+
+        for name in _IMAGES:
+            require(_sizes(batch[name]) == pieces, f"{name} does not match sample_ids")
+        schedule = replace(schedule, images=PieceImages(*(_flat(batch[name]) for name in _IMAGES)))
     wanted = schedule_checksums(schedule, loss_tokens, plan_id, weights, step_counts)
     require(checksums >> 32 == wanted, "its checksum does not match")
     longest = row_maxima(schedule.padded_lengths, bounds)

@@ -159,7 +159,9 @@ class ShardFile:
         token_type = manifest.token_type if manifest.stores_tokens else None
         by_sample = manifest.settings.loss_mean == "sample"
         values = manifest.bundles.values if manifest.bundles else None
-        schema = shard_schema(token_type, manifest.extra_columns, by_sample, values)
+        schema = shard_schema(
+            token_type, manifest.extra_columns, by_sample, values, bool(manifest.images)
+        )
         if self._reader.schema != schema:
             raise self._bytes.fault("its columns are not this plan's")
         table = self._reader.read_all().select(INDEX)

@@ -75,6 +75,9 @@ def _check_sizes(part: Schedule, config: PlanConfig) -> None:
     every_piece((real > 0) & (real <= padded), "a piece is empty, or longer than its padded length")
     whole = real + part.branches.shared if part.branches else real
     every_piece(whole <= config.longest_piece, "a piece is longer than --max-sample-len")
+    if part.images and config.max_images_per_pack:
+        within = row_sums(part.images.counts, part.bounds) <= config.max_images_per_pack
+        require(within, "it has more images than --max-images-per-pack")
     if config.max_samples_per_pack:
         bounds = np.searchsorted(whole_bounds(part), part.bounds) if part.branches else part.bounds
         within = np.diff(bounds) <= config.max_samples_per_pack

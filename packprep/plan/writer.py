@@ -58,6 +58,9 @@ class Contents:
         )
         self.steps_after[self.sums["pieces"]] = self.sums["steps"]
         self.cp_sizes.update(np.flatnonzero(np.bincount(part.cp_size)).tolist())
+        if part.images:
+            self.sums["images"] += int(part.images.counts.sum(dtype=np.int64))
+            self.sums["image_tokens"] += int(part.images.tokens.sum(dtype=np.int64))
         if part.branches:
             self.tokens_saved += int(part.branches.shared.sum(dtype=np.int64))
         self.peak_pieces = max(self.peak_pieces, int(sizes.max()))
@@ -78,6 +81,7 @@ class Writer:
     has_row_weights: bool
     sample_lengths: np.ndarray
     fitted: Fitted | None
+    has_images: bool
     seeks_are_cheap: bool
     workers: Workers
 
@@ -157,7 +161,8 @@ class Writer:
         stored = None if self.config.index_only else self.token_type
         extras = self.config.keep_columns + (WEIGHT,) * self.has_row_weights
         values = list(self.fitted.table.branches.values) if self.fitted else None
-        schema = shard_schema(stored, extras, self.config.loss_mean == "sample", values)
+        by_sample = self.config.loss_mean == "sample"
+        schema = shard_schema(stored, extras, by_sample, values, self.has_images)
         number = 0
         for part in parts:
             contents.add(part)

@@ -31,7 +31,7 @@ def make_schedule(
     Samples of length 0 are left out. The result does not depend on `workers`.
     """
     run = Run.of(ready_to_plan(config))
-    need_corpus = "after", "holdout", "bundle_by"
+    need_corpus = "after", "holdout", "bundle_by", "max_images_per_pack", "encoder_scale"
     config.refuse_any(need_corpus, "needs a corpus. Leave it out, or call make_plan")
     if not are_bundles(lengths):
         config.refuse_any(["share_prefixes"], "needs bundles of token ids. Leave it out")

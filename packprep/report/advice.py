@@ -52,7 +52,7 @@ def advise(stats: Stats, survey: Survey) -> list[Advice]:
     """The greatest gain first."""
     config = survey.config
     remedies = list(_remedies(stats, survey))
-    if not remedies:
+    if not remedies or stats.images:  # the estimates know no encoder
         return []
     workload = Workload(survey)
     gap = workload.time / workload.ideal_time(survey.like_its_pieces(survey.run)) - 1

@@ -41,6 +41,10 @@ class Report:
         manifest = self._plan.manifest
         fields = {"plan_id": manifest.plan_id, **asdict(manifest.counts), **asdict(self._stats)}
         fields |= plan_figures(manifest)
+        images = fields.pop("images")
+        if manifest.images:
+            fields["images"] = {"count": manifest.images.count, "tokens": manifest.images.tokens}
+            fields["images"] |= images
         if manifest.stage:
             fields["first_step"] = manifest.first_step
             fields["chain"] = [asdict(link) for link in manifest.chain]

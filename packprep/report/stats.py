@@ -1,6 +1,7 @@
 """The figures of a schedule or a plan. The manual defines each one."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from packprep.settings.run import Run
 from packprep.simulation.bound import least_time, least_time_in_steps
 from packprep.simulation.drift import drift_of_steps, drift_of_stream
 from packprep.simulation.simulator import Waves, pipeline_ends
+
+if TYPE_CHECKING:
+    from packprep.report.images import ImageStats
 
 TIME_USES = {
     "useful": "useful work",
@@ -66,6 +70,7 @@ class Stats:
     rank_load: RankLoad
     worst_steps: list[StepStats]
     sources: list[SourceStats]
+    images: "ImageStats | None" = None
 
     @property
     def best_efficiency(self) -> float:
@@ -108,7 +113,7 @@ def _lower_bound(survey: Survey) -> float:
         bound = least_time(survey.pieces_by_length // survey.epochs, run) * survey.epochs
         if config.pp > 1 and not config.ramp_up:
             bound = max(bound, least_time_in_steps(survey.pieces_by_length, survey.steps, run))
-    if survey.has_bundles:  # the mean device's work, which that run counts too low
+    if survey.has_bundles or survey.images:  # the mean device's work, which that run counts too low
         waves = survey.tokens / config.capacity / config.dp
         mean_work = survey.useful_work / config.ranks + waves * config.launch_cost
         bound = max(bound, mean_work / config.pp)
@@ -142,6 +147,7 @@ def stats_of(survey: Survey, drifts: tuple[float, float]) -> Stats:
         ),
         worst_steps=survey.worst_steps,
         sources=survey.source_tally.result(),
+        images=survey.images.result() if survey.images else None,
     )
 
 

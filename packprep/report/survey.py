@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from packprep.settings.config import PlanConfig
 from packprep.settings.run import Run
 from packprep.simulation.bound import least_times
 from packprep.simulation.simulator import Timing, simulate
+
+if TYPE_CHECKING:
+    from packprep.report.images import ImageTally
 
 WORST_STEPS = 5
 COLUMNS = 256  # stretches of the run whose step times are kept apart
@@ -87,6 +91,7 @@ class Survey:
         self.waves = self.tokens = self.padded_tokens = self.peak_tokens_per_rank = 0
         self.time = self.bubble = self.useful_work = self.padded_work = 0.0
         self.has_bundles = False
+        self.images: ImageTally | None = None
         # The attention of bundles, as a share of that of flat samples of their sizes.
         self._least_attention = 1.0
         self._attention_sums = np.zeros(2)
@@ -142,6 +147,12 @@ class Survey:
         config = self.config
         timing = simulate(branches, self.run)
         part = gather(branches, self.run)
+        if part.images:
+            from packprep.report.images import ImageTally
+
+            self.images = self.images or ImageTally(config.sync_point == "micro-batch")
+            self.images.add(part, timing)
+            self.padded_work += float(part.images.work.sum(dtype=float))
         if part.squares is not None:
             self._add_bundles(part.squares, attention(part.lengths, config.sliding_windows))
         bounds = part.bounds[step_bounds(part)]
@@ -170,7 +181,7 @@ class Survey:
         kept = steps * _GOLDEN % 1 < self._kept_share
         sizes = np.diff(bounds)
         pack_times = np.zeros(0)
-        if config.limits_drift and not config.dynamic_cp:
+        if config.limits_drift and not (config.dynamic_cp or part.images):
             pack_times = timing.busy[np.repeat(kept, np.diff(timing.wave_bounds)), :: config.cp]
         pieces = np.repeat(kept, sizes)
         by_step = (values[kept] for values in (steps, timing.steps, balance, sizes))

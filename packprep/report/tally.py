@@ -6,8 +6,10 @@ loads the planner, so `inspect` reads the result from the manifest.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from operator import call
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +28,7 @@ from packprep.ragged import row_maxima, row_sums, runs
 from packprep.randomness import Purpose, permutation, stream
 from packprep.schedule import Schedule, slice_packs, step_bounds
 from packprep.settings.run import Run
-from packprep.simulation.simulator import Waves, simulate, step_times
+from packprep.simulation.simulator import Waves, simulate, step_times, with_encoder
 from packprep.tasks.workers import run_tasks
 
 _AT_ONCE = 2**18  # pieces of whole steps
@@ -94,13 +96,16 @@ def _times_of_steps(steps: Schedule, run: Run) -> dict[str, float]:
     }
     if run.steps.samples:
         wholes = gather(steps, run)
-        pieces = Pieces(wholes.lengths, squares=wholes.squares).take(_first_order(wholes, run))
+        order = _first_order(wholes, run)
+        pieces = Pieces(wholes.lengths, squares=wholes.squares).take(order)
+        images = steps.images and steps.images.take(order)
         batches = Batches(pieces.lengths, wholes.bounds[step_bounds(wholes)], None, pieces.squares)
-        sums |= {name: _placed_again(batches, rule, run) for name, rule in _SCHEDULERS.items()}
+        for name, scheduler in _SCHEDULERS.items():
+            sums[name] = _placed_again(batches, images, scheduler, run)
     return sums
 
 
-def _placed_again(batches: Batches, scheduler: Scheduler, run: Run) -> float:
+def _placed_again(batches: Batches, images: Any, scheduler: Scheduler, run: Run) -> float:
     """Under dynamic CP, each step has the smallest equal groups that hold it."""
     longest = row_maxima(batches.lengths, batches.bounds)
     time = 0.0
@@ -109,6 +114,7 @@ def _placed_again(batches: Batches, scheduler: Scheduler, run: Run) -> float:
         static = in_equal_groups(run, int(longest[is_left].min()))
         fitting = is_left & (longest <= static.grid.capacity)
         schedule = schedule_steps(batches.where(fitting), scheduler, static, 1)
+        schedule = replace(schedule, images=images and images.take(schedule.sample_ids))
         time += float(simulate(schedule, static).steps.sum())
         is_left &= ~fitting
     return time
@@ -122,13 +128,20 @@ def _packed_again(name: str, part: Schedule, run: Run) -> dict[str, float]:
     if run.steps.no_shuffle:
         pieces = pieces.take(_first_order(part, run))
     run = run.of_pieces(pieces.lengths, pieces.squares)
-    tokens, squares = _PACKERS[name](pieces.lengths, run).loads(run)
+    packs = _PACKERS[name](pieces.lengths, run)
+    tokens, squares = packs.loads(run)
     grid = run.grid
     times = (
         pack_times(tokens, squares, grid.cp, run.costs),
         output_times(tokens, grid.cp, run.costs),
     )
     lanes = Waves(*(by_pack.reshape(-1, grid.dp) for by_pack in times))
+    if part.images:
+        work = (
+            part.images.work if pieces.sample_ids is None else part.images.work[pieces.sample_ids]
+        )
+        encoder = row_sums(work[packs.pieces], packs.bounds)
+        lanes = with_encoder(lanes, encoder.reshape(-1, grid.dp), run)
     wave_bounds = np.arange(0, len(lanes.busy) + 1, run.steps.waves)
     return {name: float(step_times(lanes, wave_bounds, run)[0].sum())}
 

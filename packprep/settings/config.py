@@ -49,6 +49,7 @@ _RANGES = {
     "micro_batch_group": (1, INT32_MAX),
     "max_samples_per_pack": (1, INT32_MAX),
     "max_sample_len": (1, INT32_MAX),
+    "max_images_per_pack": (1, INT32_MAX),
     "window": (1, INT32_MAX),
     "epochs": (1, 2**16),
     "seed": (0, 2**64 - 1),
@@ -144,6 +145,10 @@ class PlanConfig(PlanFields):
             raise invalid("max_drift", "above 0, or inf for no limit", self.max_drift)
         for name in (*COSTS, "max_drift"):
             object.__setattr__(self, name, float(getattr(self, name)))
+        if self.encoder_scale is not None:
+            if not is_number(self.encoder_scale, Real) or not 0 < self.encoder_scale <= 1000:
+                raise invalid("encoder_scale", "above 0 and at most 1,000", self.encoder_scale)
+            object.__setattr__(self, "encoder_scale", float(self.encoder_scale))
         for name in _SWITCHES:
             self._check_switch(name)
         self._check_choice("overlong", Overlong)

@@ -15,7 +15,23 @@ MAX_PACKS_PER_STEP = 2**24
 def find_conflicts(config: PlanFields) -> list[str]:
     """A sentence for each, with its remedy."""
     checks = _steps, _pipeline, _blend, _ramp, _trees, _training, scan_conflicts, _idle
-    return [*_sizes(config), *(line for check in checks for line in check(config))]
+    found = [*_sizes(config), *(line for check in checks for line in check(config))]
+    return [*found, *image_conflicts(config)] if config.processor else found
+
+
+def image_conflicts(config: PlanFields) -> Iterator[str]:
+    for name in filter(config.is_given, ("cp", "dynamic_cp", "pp")):
+        yield f"{flag(name)} would part images from their tokens' rank. Leave it out."
+    for name in filter(config.is_given, ("index_only", "lengths", "share_prefixes")):
+        yield f"{flag(name)} cannot go with images. Leave it out."
+    if config.max_images_per_pack and config.scheduler not in ("balanced", "unpacked"):
+        yield f"--scheduler {config.scheduler} knows no --max-images-per-pack. Use balanced."
+    has_fixed_steps = config.waves and config.scheduler == "balanced" and not config.deals_images
+    if config.max_images_per_pack and has_fixed_steps:
+        yield (
+            "With a blend, --ramp-up, --after or --no-shuffle, a step's samples are chosen by "
+            "their tokens, and might not fit --max-images-per-pack. Pass --global-batch-size."
+        )
 
 
 def _blend(config: PlanFields) -> Iterator[str]:

@@ -79,6 +79,8 @@ class PlanFields(ScanConfig, GridSizes):
     ramp_up: str | None = None  # such as "1:100,2:50". Pairs of numbers are taken too.
     loss_mean: LossMean = "token"
     share_prefixes: bool = False
+    max_images_per_pack: int | None = None
+    encoder_scale: float | None = None  # a factor on the encoder's cost
 
     @property
     def ramp(self) -> Ramp:
@@ -110,6 +112,11 @@ class PlanFields(ScanConfig, GridSizes):
     def blends(self) -> bool:
         """Whether samples are drawn, so that one may be used several times or not at all."""
         return bool(self.weights or self.total_tokens or self.total_steps)
+
+    @property
+    def deals_images(self) -> bool:
+        """Whether pieces with images are dealt to any number of steps, and not only placed."""
+        return self.limits_drift and not (self.blends or self.ramp_up or self.after)
 
     @property
     def window_steps(self) -> int:

@@ -15,15 +15,19 @@ Quoting = Literal["auto", "csv", "none"]
 Turns = Literal["each", "last", "all"]
 
 INT32_MAX = 2**31 - 1
+IMAGE_SETTINGS = "processor", "image_root", "min_pixels", "max_pixels"
+# Files name these only where they are set, so that a corpus without them keeps its keys and ids.
+RARE_SETTINGS = (
+    *("turns", "bundle_by", "share_prefixes"),
+    *(*IMAGE_SETTINGS, "max_images_per_pack", "encoder_scale"),
+)
 # Earlier releases refuse a file whose `settings` has these, so manifests hold them beside it.
 LATER_SETTINGS = (
     *("ignore_keys", "quoting", "model_details", "output_share"),
     *("gpu", "sharding", "ep", "recompute", "lora_rank", "kernels", "attention"),
     *("after", "after_step", "holdout", "ramp_up", "loss_mean"),
-    *("turns", "bundle_by", "share_prefixes"),
+    *RARE_SETTINGS,
 )
-# Files name these only where they are set, so that a corpus without them keeps its keys and ids.
-RARE_SETTINGS = "turns", "bundle_by", "share_prefixes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,10 @@ class ScanConfig:
     quoting: Quoting = "auto"
     turns: Turns | None = None  # unset, it is "all" with a warning where that loses something
     bundle_by: str | None = None
+    processor: str | None = None  # a hub name or a folder. It brings the tokenizer
+    image_root: str | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
 
     def __post_init__(self) -> None:
         self._check_scan_values()
@@ -61,7 +69,12 @@ class ScanConfig:
         """Check each field, and store it as a plain value so that equal settings hash alike."""
         if self.append_eos is not None:
             self._check_whole("append_eos", 0, INT32_MAX)
+        for name in "min_pixels", "max_pixels":
+            if getattr(self, name) is not None:
+                self._check_whole(name, 1, INT32_MAX)
         texts = {
+            "processor": "a name or a folder",
+            "image_root": "a folder",
             "column": "a column's name",
             "bundle_by": "a column's name",
             "tokenizer": "a name or a folder",
@@ -137,11 +150,26 @@ def invalid(name: str, wanted: str, value: object) -> ConfigError:
     return ConfigError(f"{flag(name)} must be {wanted}, not {value!r}.")
 
 
+def _processor_conflicts(config: ScanConfig) -> Iterator[str]:
+    if config.processor is None:
+        for name in (name for name in IMAGE_SETTINGS if getattr(config, name)):
+            yield f"{flag(name)} has no effect without --processor. Add that, or leave it out."
+        return
+    if config.tokenizer not in (None, config.processor):
+        yield "--processor brings its own tokenizer. Leave --tokenizer out."
+    if config.bundle_by or config.turns == "each":
+        yield "--bundle-by and --turns each make bundles, which cannot go with --processor."
+    if config.max_pixels and (config.min_pixels or 0) > config.max_pixels:
+        yield "--min-pixels is above --max-pixels. Correct one of them."
+
+
 def scan_conflicts(config: ScanConfig) -> Iterator[str]:
+    has_text = bool(config.tokenizer or config.processor)
     for name in "chat_template", "trust_remote_code", "targets", "turns":
-        if config.tokenizer is None and getattr(config, name) != getattr(type(config), name):
+        if not has_text and getattr(config, name) != getattr(type(config), name):
             yield f"{flag(name)} has no effect without --tokenizer. Add that, or leave it out."
-    if config.tokenizer and config.keep_columns:
+    yield from _processor_conflicts(config)
+    if has_text and config.keep_columns:
         yield (
             "--keep-column needs one value per token, so it cannot go with --tokenizer. "
             "Tokenize the corpus yourself, or leave it out."

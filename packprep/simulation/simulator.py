@@ -79,7 +79,20 @@ def simulate(schedule: Schedule, run: Run) -> Timing:
     waves = Waves(by_rank(times), outputs, leads)
     wave_bounds = np.append(firsts, len(waves.busy))
     lanes = waves if run.grid.dynamic_cp else waves.select(np.s_[:, :: run.grid.cp])
-    return Timing(waves, wave_bounds, *step_times(lanes, wave_bounds, run))
+    if schedule.images is None:
+        return Timing(waves, wave_bounds, *step_times(lanes, wave_bounds, run))
+    encoder = by_rank(row_sums(schedule.images.work, schedule.bounds))
+    both = waves._replace(busy=waves.busy + encoder)
+    return Timing(
+        both, wave_bounds, *step_times(with_encoder(lanes, encoder, run), wave_bounds, run)
+    )
+
+
+def with_encoder(lanes: Waves, encoder: np.ndarray, run: Run) -> Waves:
+    """Ranks that wait after each micro-batch also wait for the slowest encoder within it."""
+    if run.grid.sync_point == "micro-batch":
+        encoder = encoder.max(axis=1, keepdims=True)
+    return lanes._replace(busy=lanes.busy + encoder)
 
 
 def step_times(lanes: Waves, wave_bounds: np.ndarray, run: Run) -> tuple[np.ndarray, np.ndarray]:

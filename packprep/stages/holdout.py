@@ -43,6 +43,8 @@ def content_hashes(corpus: Corpus, workers: Workers, most_tokens: int | None = N
         for ids, found in workers.run(tasks()):
             hashes[ids] = found
             advance(len(ids))
+    if corpus.images:  # many samples have the same text
+        hashes += corpus.images.hashes(len(hashes))
     if corpus.bundling is None:
         return hashes
     sums = np.zeros(len(corpus.lengths), np.uint64)  # of a bundle's branches, in any order
@@ -126,11 +128,12 @@ def trained_copies(
     for link, plan in earlier_plans(chain, near):
         if plan and gone.isdisjoint(keys_of(plan.manifest.files)):
             continue
-        if plan is None or not plan.manifest.stores_tokens or plan.manifest.bundles:
+        is_text = plan and plan.manifest.stores_tokens and not plan.manifest.images
+        if plan is None or not is_text or plan.manifest.bundles:
             _log.warning(
-                f"{link.path}: this earlier plan is gone, has no tokens or has bundles. If this "
-                "corpus has copies of samples from files that only it had, --holdout may choose "
-                "them."
+                f"{link.path}: this earlier plan is gone, has no tokens, or has bundles or images. "
+                "If this corpus has copies of samples from files that only it had, --holdout may "
+                "choose them."
             )
             continue
         longest = plan.manifest.settings.longest_piece

@@ -1,5 +1,6 @@
 """A scanned corpus to the steps of a plan, and of its holdout, with what their manifests say."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -62,7 +63,9 @@ def plan_corpus(corpus: Corpus, config: PlanConfig, parent: Plan | None, pool: W
 
 
 def _run_of(corpus: Corpus, config: PlanConfig) -> Run:
-    return replace(Run.of(config), parts=corpus.fitted.parts if corpus.fitted else None)
+    run = replace(Run.of(config), parts=corpus.planner_parts)
+    is_dealt_again = corpus.images and config.deals_images
+    return run.with_steps(max_drift=math.inf) if is_dealt_again else run
 
 
 def _plan_plain(corpus: Corpus, run: Run, pool: Workers) -> Planned:
@@ -78,9 +81,9 @@ def _plan_plain(corpus: Corpus, run: Run, pool: Workers) -> Planned:
         return Outcome(account(lengths, kept, uses, bounds, run.config, run.epochs))
 
     if blend:
-        return _named(corpus, run.config, blend.parts, outcome, index_checksum(bounds))
+        return _named(corpus, run.config, blend.parts, outcome, index_checksum(bounds), pool)
     parts = schedule_parts(lengths, run, pool.count, pool.executor)
-    return _named(corpus, run.config, parts, outcome, "")
+    return _named(corpus, run.config, parts, outcome, "", pool)
 
 
 def _plan_stage(corpus: Corpus, run: Run, start: Start, pool: Workers) -> Planned:
@@ -105,12 +108,13 @@ def _plan_stage(corpus: Corpus, run: Run, start: Start, pool: Workers) -> Planne
             held_out=0 if is_held is None else int(np.count_nonzero(is_held)),
             holdout_of=None,
         )
-        return Outcome(by_source, stage, data, selection.epoch_steps)
+        is_dealt_again = corpus.images and run.config.deals_images
+        return Outcome(by_source, stage, data, None if is_dealt_again else selection.epoch_steps)
 
     # What was found of the earlier plans decides the choice, and they may be out of reach.
     facts = index_checksum(bounds) + index_checksum(start.history.held.view(np.int64))
     facts += "".join(f" {link.plan_id}:{link.steps}" for link in start.chain)
-    planned = _named(corpus, run.config, selection.parts, outcome, facts)
+    planned = _named(corpus, run.config, selection.parts, outcome, facts, pool)
     if is_held is None:
         return planned
     return replace(planned, holdout=_plan_holdout(corpus, planned, is_held, kept, pool))
@@ -141,7 +145,7 @@ def _plan_holdout(
         by_source = account(corpus.lengths, kept, is_held, corpus.source_bounds, config, 1)
         return Outcome(by_source, stage)
 
-    return _named(corpus, config, renumbered, outcome, f"holdout of {main.plan_id}")
+    return _named(corpus, config, renumbered, outcome, f"holdout of {main.plan_id}", pool)
 
 
 def _named(
@@ -150,6 +154,7 @@ def _named(
     parts: Iterable[Schedule],
     outcome: Callable[[], Outcome],
     facts: str,
+    pool: Workers,
 ) -> Planned:
     """`facts` is whatever decides the plan, but for the release, the files and the settings."""
     if config.scheduler not in BUILT_IN:  # its name does not say what it does
@@ -158,4 +163,9 @@ def _named(
             facts += index_checksum(np.concatenate(list(as_arrays(part).values())))
     if corpus.fitted:
         parts = map(corpus.fitted.expand, parts)
+    if corpus.images:
+        from packprep.planner.images.steps import balance_parts
+
+        parts = balance_parts(map(corpus.images.add_to, parts), Run.of(config), pool.count)
+        facts += corpus.images.digest()
     return Planned(config, make_plan_id(corpus.files, config, __version__ + facts), parts, outcome)

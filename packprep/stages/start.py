@@ -67,11 +67,11 @@ def _after(parent: Plan, corpus: Corpus, config: PlanConfig) -> Start:
     steps = manifest.counts.steps if config.after_step is None else config.after_step
     found = progress_of(parent, steps)
     history = found.history.renumbered(corpus.files)
-    if len(history.remnants.ids) and (corpus.fitted or manifest.bundles):
+    if len(history.remnants.ids) and (corpus.planner_parts or manifest.bundles or manifest.images):
         raise ConfigError(
             f"--after {config.after}: the run has trained only some parts of "
             f"{counted(len(set(history.remnants.ids)), 'split sample')}, and the rest cannot go "
-            "from or into a plan with bundles. Finish that plan first, or start a new run."
+            "from or into a plan with bundles or images. Finish that plan first, or start anew."
         )
     _report_new_files(corpus, manifest, set(found.history.keys))
     left = None

@@ -12,8 +12,8 @@ from support.tiny_tokenizer import assistant, save_tokenizer, user
 from tokenizers import Regex, pre_tokenizers
 
 from packprep import CorpusError
+from packprep.corpus.encoders import load_encoder
 from packprep.corpus.text import long_texts
-from packprep.corpus.text.encoder import load_encoder
 from packprep.settings.scan_config import ScanConfig
 from packprep.storage import json_limits, text
 

@@ -3,7 +3,7 @@
 import re
 from itertools import groupby, pairwise
 
-from packprep.corpus.text.encoder import load_encoder
+from packprep.corpus.encoders import load_encoder
 from packprep.settings.scan_config import ScanConfig
 from support.corpora import read_batches
 

@@ -28,7 +28,7 @@ def text_columns(
         return []
     sides = find_sides(names, (), settings)
     ids += [name for name in names if sides and folded(name) == sides.answers[0]]
-    from packprep.corpus.text.encoder import load_encoder
+    from packprep.corpus.encoders import load_encoder
 
     encoder = load_encoder(settings)
     try:

@@ -9,18 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from packprep.corpus.bundling import Bundling
 from packprep.corpus.changes import Stamps, Watch
+from packprep.corpus.encoders import load_encoder
 from packprep.corpus.in_place import MAPPERS
 from packprep.corpus.inputs import Input, read_lengths, read_samples
 from packprep.corpus.reading import Reading
 from packprep.corpus.samples import Samples
 from packprep.corpus.scan.prepare import StoredInput
-from packprep.corpus.text.encoder import load_encoder
 from packprep.corpus.token_store.entries import Entry, read_entry, take_in, watch_entry
 from packprep.corpus.token_store.recipes import Recipe, read_notes, recipe_of, write_notes
 from packprep.errors import ConfigError, CorpusError
@@ -35,6 +36,7 @@ class ScannedFile:
     entry: Entry
     lengths: np.ndarray  # with a bundling, of the branches
     bundling: Bundling | None
+    images: Any  # their table, if it has any
     watches: list[Watch]  # the last is of the files that its tokens are now read from
     reading: Reading | None = None
     place: Path | None = None  # of its entry; None if the file is read where it is
@@ -91,7 +93,7 @@ class ScanTask:
     def _store(self, given: Input, stamps: Stamps, folder: Path) -> ScannedFile:
         recipe = _recipe(given, self.settings, self.encoder)
         watches = []
-        if given.format != "dataset":  # a dataset's key is always new
+        if given.format != "dataset" and not self.settings.processor:  # their keys are always new
             key_now = partial(_key_now, given, self.settings, self.encoder)
             watches.append(Watch(stamps, recipe.key, key_now))
 
@@ -143,7 +145,9 @@ class ScanTask:
 
 
 def _recipe(given: Input, settings: ScanConfig, encoder: str | None) -> Recipe:
-    return recipe_of(given.content_hash(), given.format, settings, encoder)
+    """A file's bytes do not show whether the images that it names have changed."""
+    content = None if settings.processor else given.content_hash()
+    return recipe_of(content, given.format, settings, encoder)
 
 
 def _key_now(given: Input, settings: ScanConfig, encoder: str | None) -> str:
@@ -160,7 +164,7 @@ def scan_lengths_file(given: Input) -> ScannedFile:
         entry, lengths = _measure_lengths(given)
     watch = Watch(stamps, entry.fingerprint, lambda: _measure_lengths(given)[0].fingerprint)
     watch.check()
-    return ScannedFile(entry, lengths, None, [watch])
+    return ScannedFile(entry, lengths, None, None, [watch])
 
 
 def _measure_lengths(given: Input) -> tuple[Entry, np.ndarray]:

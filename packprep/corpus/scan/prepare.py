@@ -5,25 +5,26 @@ fixed, so the settings must agree with those that made it.
 """
 
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from packprep.corpus.encoders import load_encoder
 from packprep.corpus.inputs import Input, find_inputs
 from packprep.corpus.reading import LeftOut
-from packprep.corpus.text.encoder import load_encoder
 from packprep.corpus.text.tokenizer import absolute_if_local
 from packprep.corpus.token_store.manifest import TokenStore, entry_of, read_store
 from packprep.errors import ConfigError
 from packprep.settings.flags import flag
-from packprep.settings.scan_config import ScanConfig, folded
+from packprep.settings.scan_config import IMAGE_SETTINGS, ScanConfig, folded
 
 Config = TypeVar("Config", bound=ScanConfig)
 Stores = dict[str, TokenStore]  # by path
 
-_NEED_TOKENIZER = "chat_template", "trust_remote_code", "targets", "turns"
+_NEED_TOKENIZER = "chat_template", "trust_remote_code", "targets", "turns", *IMAGE_SETTINGS
 _log = logging.getLogger("packprep")
 
 
@@ -51,6 +52,10 @@ class PreparedScan(Generic[Config]):
 
 
 def prepare_scan(corpus: Any, config: Config, lengths: bool) -> PreparedScan[Config]:
+    if config.processor:
+        config = replace(config, tokenizer=config.processor)
+    if config.image_root and not os.path.isdir(os.path.expanduser(config.image_root)):
+        raise ConfigError(f"{config.image_root}: no such folder. Correct --image-root.")
     inputs, names, left_out = find_inputs(corpus, config, lengths)
     stores = _open_stores(inputs)
     only_stores = all(given.format == "store" for given in inputs)
@@ -82,7 +87,7 @@ def prepare_scan(corpus: Any, config: Config, lengths: bool) -> PreparedScan[Con
 def portable(config: ScanConfig) -> ScanConfig:
     """The scan's settings alone, with paths that hold in any working folder."""
     fields = config.scan_settings()
-    for name in "tokenizer", "chat_template":
+    for name in "tokenizer", "chat_template", "processor", "image_root":
         fields[name] = fields[name] and absolute_if_local(fields[name])
     return ScanConfig(**fields)
 
@@ -136,7 +141,7 @@ def _conflicts(store: TokenStore, name: str, value: Any, only_stores: bool) -> b
         return not set(value) <= set(stored)
     if name == "ignore_keys":
         return only_stores and not set(map(folded, value)) <= store.settings.ignored
-    if name == "tokenizer" or (name == "chat_template" and store.encoder):
+    if name in ("tokenizer", "processor") or (name == "chat_template" and store.encoder):
         return False  # their content counts, and not their names
     return value != stored and (only_stores or name in ("append_eos", "bundle_by"))
 

@@ -46,7 +46,7 @@ def scan_into_store(
             left_out=prepared.left_out,
         )
         outdated = {key for recipe in recipes for key in recipe.earlier_keys}
-        is_plain = not (corpus.has_row_weights or corpus.bundling)
+        is_plain = not (corpus.has_row_weights or corpus.bundling or prepared.config.processor)
         commit_store(claim, store, corpus.skipped_rows(), outdated, is_plain)
     return corpus
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from packprep.branches import Parts
 from packprep.bundles.fitting import Fitted
 from packprep.corpus.bundling import Bundling
 from packprep.corpus.in_place import open_mapped, probe
@@ -26,6 +27,9 @@ from packprep.ragged import bounds_of, row_of, row_sums
 from packprep.settings.scan_config import ScanConfig
 from packprep.tasks.progress import progress
 from packprep.tasks.workers import Workers
+
+if TYPE_CHECKING:
+    from packprep.corpus.images.pieces import CorpusImages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,13 @@ class Corpus:
     largest_token: int | None  # None if the files hold only lengths
     tokens: MappedCorpus | None  # None then too, and if the scan only measured
     fitted: Fitted | None = None
+    images: "CorpusImages | None" = None
+    cuts: Parts | None = None  # around images, where some sample is overlong
+    overlong: int = 0  # the samples that were cut so, or dropped
+
+    @property
+    def planner_parts(self) -> Parts | None:
+        return self.fitted.parts if self.fitted else self.cuts
 
     @property
     def token_type(self) -> str | None:
@@ -132,7 +143,8 @@ def scan(
         tokens = MappedCorpus(openers, [len(part.lengths) for part in parts], kept, watches)
     return Corpus(
         prepared=prepared,
-        parts=[replace(part, lengths=part.lengths[:0].copy(), bundling=None) for part in parts],
+        parts=[replace(p, lengths=p.lengths[:0].copy(), bundling=None, images=None) for p in parts],
+        images=_join_images(parts),
         files=files,
         lengths=row_sums(stored, bounds_of(bundling.counts)) if bundling else stored,
         stored_lengths=stored,
@@ -143,6 +155,16 @@ def scan(
         largest_token=None if prepared.lengths else max(part.entry.largest_token for part in parts),
         tokens=tokens,
     )
+
+
+def _join_images(parts: list[ScannedFile]) -> "CorpusImages | None":
+    if all(part.images is None for part in parts):
+        return None
+    from packprep.corpus.images.pieces import CorpusImages
+
+    firsts = bounds_of(np.array([part.rows for part in parts])).tolist()
+    pairs = zip(parts, firsts, strict=False)
+    return CorpusImages.join([(part.images, first) for part, first in pairs if part.images])
 
 
 def _any_weights(parts: list[ScannedFile]) -> bool:

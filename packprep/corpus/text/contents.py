@@ -18,7 +18,7 @@ from packprep.corpus.text.cells import (
     quoted,
     without_nulls,
 )
-from packprep.corpus.text.marks import Stretch, refuse_unsupported, take_switch
+from packprep.corpus.text.marks import Stretch, media_remedy, refuse_unsupported, take_switch
 
 _TEXT_TYPES = "text", "input_text", "output_text", "refusal"
 _REASONING_TYPES = "reasoning", "thinking"
@@ -81,9 +81,7 @@ class KeyReader:
     def _add_part(self, content: Content, fields: dict[str, Any], what: str) -> None:
         kind = str(fields.pop("type", "text")).lower()
         if kind not in (*_TEXT_TYPES, *_REASONING_TYPES, *_CALL_TYPES):
-            raise BadRow(
-                f"{what} has a part of type {quoted(kind)}, and only text can be packed. Remove it."
-            )
+            raise BadRow(f"{what} has a part of type {quoted(kind)}. {media_remedy(kind)}")
         what = f"a part of {what}"
         refuse_unsupported(fields, Place.PART, what)
         is_on = take_switch(fields, Place.PART, what)

@@ -4,16 +4,14 @@ import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import starmap
-from threading import Lock
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from packprep.corpus.bundling import NO_KEY, Bundling
-from packprep.corpus.keys import ignored_keys
 from packprep.corpus.reading import Reading
 from packprep.corpus.samples import WEIGHT, Samples, join_samples
 from packprep.corpus.text import long_texts
@@ -29,13 +27,12 @@ from packprep.corpus.text.marks import subtract
 from packprep.corpus.text.messages import CONTENT, REASONING, Chat
 from packprep.corpus.text.row_kinds import Text
 from packprep.corpus.text.rows import Rules
-from packprep.corpus.text.template.jinja import read_template, variables_of
+from packprep.corpus.text.template.jinja import variables_of
 from packprep.corpus.text.template.render import ChatTemplate
 from packprep.corpus.text.template.targets import SampleText
-from packprep.corpus.text.tokenizer import Tokenizer, load_tokenizer
+from packprep.corpus.text.tokenizer import Tokenizer
 from packprep.errors import ConfigError, NoSamples, RowError
 from packprep.ragged import bounds_of, runs
-from packprep.settings.scan_config import ScanConfig
 
 MAX_TEXT = 2**25  # characters
 MAX_BUNDLE_TEXT = 2**28  # of all a row's branches, which under --turns each repeat their history
@@ -43,26 +40,8 @@ MAX_BUNDLE_TEXT = 2**28  # of all a row's branches, which under --turns each rep
 _AT_ONCE = 2**22  # characters to tokenize, which bounds the memory of the tokenizer's results
 _NEAR = 8  # tokens of white space that may stand before a BOS or after an EOS
 _NEAR_CHARACTERS = 256  # enough for that white space and the BOS
-_LOADING = Lock()
 _EMPTY = SampleText("", None, [], is_closed=True, trains_end=False)
 _NO_BRANCHES = RowBranches("", [Branch(Text(""), 1.0)])
-
-
-def load_encoder(settings: ScanConfig) -> "Encoder":
-    """Loaded once in each process, and again if the tokenizer's folder or the template changes."""
-    assert settings.tokenizer, "only text needs an encoder"
-    template = settings.chat_template and read_template(settings.chat_template)
-    with _LOADING:
-        tokenizer = load_tokenizer(settings.tokenizer, settings.trust_remote_code)
-        ignored = ignored_keys(settings.ignore_keys)
-        rules = Rules(
-            column=settings.column,
-            ignored=ignored,
-            trains_all=settings.targets == "all",
-            turns=settings.turns,
-            bundle_by=settings.bundle_by,
-        )
-        return _cached(tokenizer, template, rules, settings.append_eos)
 
 
 class Encoder:
@@ -82,7 +61,7 @@ class Encoder:
                     "Correct it, or leave it out for the tokenizer's own EOS."
                 )
             self._closing = [append_eos]
-        given = template or tokenizer.loaded.chat_template or {}
+        given = template or self._own_templates()
         self._jinja: dict[str, str] = {"default": given} if isinstance(given, str) else given
         variables = frozenset().union(*map(variables_of, self._jinja.values()))
         self._rules = replace(rules, variables=variables)
@@ -117,8 +96,7 @@ class Encoder:
         reading = Reading()
         for number, row in enumerate(rows):
             try:
-                read = read_branches(row, self._rules, reading)
-                own = self._render_all(read, reading)
+                read, own = self._read(row, reading)
                 long_encodings |= self._encode_long(own, len(texts))
             except (BadRow, RecursionError) as error:
                 deep = isinstance(error, RecursionError)
@@ -152,7 +130,8 @@ class Encoder:
             parts.append(self._join(texts[span], [long_encodings.get(*pair) for pair in encodings]))
         return join_samples(parts or [self._join([], [])])
 
-    def _render_all(self, read: RowBranches, reading: Reading) -> list[SampleText]:
+    def _read(self, row: dict[str, Any], reading: Reading) -> tuple[RowBranches, list[SampleText]]:
+        read = read_branches(row, self._rules, reading)
         texts = []
         size = 0
         for branch in read.branches:
@@ -164,7 +143,7 @@ class Encoder:
                     f"its branches have over {MAX_BUNDLE_TEXT:,} characters, the limit for one "
                     "row. Split it, or pass --turns last."
                 )
-        return texts
+        return read, texts
 
     def _render(self, branch: Branch, reading: Reading) -> SampleText:
         sample, weight = branch
@@ -199,9 +178,14 @@ class Encoder:
                 "rows need. Pass --chat-template, or the tokenizer of an instruction-tuned model."
             )
         if name not in self._templates:
-            made = ChatTemplate(self._jinja[name], self._tokenizer, self._origin)
-            self._templates.setdefault(name, made)
+            self._templates.setdefault(name, self._make_template(self._jinja[name]))
         return self._templates[name]
+
+    def _own_templates(self) -> Any:
+        return self._tokenizer.loaded.chat_template or {}
+
+    def _make_template(self, text: str) -> ChatTemplate:
+        return ChatTemplate(text, self._tokenizer, self._origin)
 
     def _join(self, texts: list[SampleText], encodings: Sequence[Any]) -> Samples:
         """Put the samples back to back, each with a BOS and an EOS where its text has none."""
@@ -273,9 +257,6 @@ class Encoder:
             return True
         after_eos = backwards[: backwards.index(closing[-1])][::-1]
         return bool(self._tokenizer.loaded.decode(after_eos).strip())
-
-
-_cached = lru_cache(maxsize=4)(Encoder)
 
 
 def _to_the_end(text: SampleText) -> SampleText:

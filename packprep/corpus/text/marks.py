@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from packprep.corpus.keys import Meaning, Place, keys, or_ignore
+from packprep.corpus.keys import IMAGE_KEYS, Meaning, Place, keys, or_ignore
 from packprep.corpus.text.cells import BadRow, as_fields, as_list, is_absent, one_of, quoted
 
 Span = tuple[int, int]  # of characters; the stop is not part of it
@@ -158,12 +158,22 @@ def subtract(spans: list[Span], holes: list[Span]) -> list[Span]:
 def refuse_unsupported(fields: Mapping[str, Any], place: Place, what: str) -> None:
     """Refuse the keys that have no meaning in a plan, whatever is beside them."""
     for name in filled(fields, place, Meaning.MEDIA):
-        raise BadRow(f"{what} has {name!r}, and only text can be packed. {or_ignore(name)}")
+        raise BadRow(f"{what} has {name!r}. {media_remedy(name, place)} {or_ignore(name)}")
     for name in filled(fields, place, Meaning.OTHER_RULE):
         raise BadRow(
             f"{what} has {name!r}, which sets the targets by a rule that packprep does not follow. "
             f"Mark turns with 'train', or token ids with 'loss_mask'. {or_ignore(name)}"
         )
+
+
+def media_remedy(name: str, place: Place = Place.ROW) -> str:
+    if "audio" in name or "video" in name or name == "input_features":
+        return "Audio and video cannot be packed."
+    if name.removeprefix("input_") not in IMAGE_KEYS:
+        return "Only text and images can be packed, and images only from their files."
+    if place in (Place.TURN, Place.PART):
+        return "With --processor, an image is a part of its own, or in the row's 'images'."
+    return "To plan text with images, pass --processor in place of --tokenizer."
 
 
 def refuse_verdict(fields: Mapping[str, Any], place: Place, may_be_class: bool) -> None:

@@ -32,6 +32,7 @@ RESULT_ROLES = "tool", "environment"
 CONTENT = "content"
 REASONING = "reasoning_content"
 CALL = "tool_calls"
+IMAGE = "<image>"  # with a processor, where a content has one
 _PLAIN_KEYS = {"role", CONTENT}
 
 

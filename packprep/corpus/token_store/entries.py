@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -34,6 +34,7 @@ _MASK = "loss_mask"
 _RECORD = "record"
 _COUNTS = "branch_counts"
 _KEYS = "bundle_keys"
+_IMAGES = "images"
 _VALUE = "value_"  # and its name
 _BLOCK = 2**22  # values of a column that are made at a time
 
@@ -53,6 +54,7 @@ class Contents(NamedTuple):
     entry: Entry
     lengths: np.ndarray  # with a bundling, of the branches
     bundling: Bundling | None = None
+    images: Any = None  # their table
 
 
 def take_in(
@@ -67,6 +69,8 @@ def take_in(
     bundlings: list[Bundling | int] = []
     tally: Counter[str] = Counter()
     largest = 0
+    tables = []
+    count = 0
     with ExitStack() as stack:
         columns = _Columns(place, stack)
         for samples in batches:
@@ -81,6 +85,9 @@ def take_in(
                 eos_appended=samples.eos_appended,
             )
             skipped += samples.skipped
+            if samples.images is not None and len(samples.images):
+                tables.append((samples.images, count))
+            count += len(lengths[-1])
             if len(samples.tokens):
                 columns.add_samples(samples)
         all_lengths = np.concatenate(lengths)
@@ -88,6 +95,7 @@ def take_in(
         bundling = Bundling.join(bundlings)
         if bundling:
             columns.add_bundling(bundling)
+        images = columns.add_images(tables) if tables else None
         if check:
             check(columns.fingerprint())
     entry = Entry(
@@ -100,7 +108,7 @@ def take_in(
     )
     if place:
         write_record(_file(place, _RECORD), msgspec.to_builtins(entry))
-    return Contents(entry, all_lengths, bundling)
+    return Contents(entry, all_lengths, bundling, images)
 
 
 class _Columns:
@@ -114,6 +122,7 @@ class _Columns:
         self.hashes: dict[str, xxhash.xxh3_128] = {}
         self.kept: list[str] = []
         self._of_bundles: list[str] = []  # the columns of a bundling that is needed
+        self._of_images = b""  # what their table says, but for where they are
         self.add(TOKENS, np.empty(0, np.int32))  # even an empty entry has this file
 
     def add(self, name: str, values: np.ndarray) -> None:
@@ -150,12 +159,21 @@ class _Columns:
             self.add(name, values)
         self._of_bundles = list(columns) if bundling.is_needed else []
 
+    def add_images(self, tables: list[tuple[Any, int]]) -> Any:
+        from packprep.corpus.images import table
+
+        images = table.join_tables(tables)
+        self.add(_IMAGES, table.to_bytes(images))
+        self._of_images = table.content_of(images)
+        return images
+
     def fingerprint(self) -> str:
         digest = self.hashes[_LENGTHS].copy()
         names = [TOKENS, _MASK, *(name for name in self.hashes if name.startswith("extra"))]
         digest.update(b"".join(self.hashes.get(name, xxhash.xxh3_128()).digest() for name in names))
         for name in self._of_bundles:
             digest.update(name.encode() + self.hashes[name].digest())
+        digest.update(self._of_images)
         return digest.hexdigest()
 
     def _extra(self, name: str) -> str:
@@ -180,7 +198,12 @@ def read_entry(place: Path, check_tokens: bool) -> Contents:
                 raise entry_damaged(path)
         except FileNotFoundError:
             raise entry_damaged(path) from None
-    return Contents(entry, lengths, _read_bundling(place, entry))
+    images = None
+    if _IMAGES in entry.hashes:
+        from packprep.corpus.images.table import from_bytes
+
+        images = from_bytes(_read_column(place, entry, _IMAGES, "u1"))
+    return Contents(entry, lengths, _read_bundling(place, entry), images)
 
 
 def _read_bundling(place: Path, entry: Entry) -> Bundling | None:
@@ -231,7 +254,7 @@ def _hash_each(paths: list[Path]) -> str:
 def open_entry(place: Path, kept: tuple[str, ...]) -> MappedFile:
     """Of an entry that was found sound before."""
     try:
-        entry, lengths, _ = read_entry(place, check_tokens=False)
+        entry, lengths, *_ = read_entry(place, check_tokens=False)
     except CorpusError as error:
         raise store_replaced(place) or error from None
     bounds = bounds_of(lengths)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from packprep.costs.encoder import count_encoder
 from packprep.costs.model.cost_file import is_cost_file, parse_cost_file
 from packprep.costs.model.counting import count_architecture
 from packprep.costs.model.limits import read_limits
@@ -29,5 +30,9 @@ def read_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> ModelCost:
         )
     if is_cost_file(fields):
         return parse_cost_file(fields, place)
-    cost = ModelCost.counted(*count_architecture(fields, place))
-    return replace(cost, limits=read_limits(fields, home_of(source)))
+    name, architecture = count_architecture(fields, place)
+    return replace(
+        ModelCost.counted(name, architecture),
+        limits=read_limits(fields, home_of(source)),
+        encoder=count_encoder(fields.get("vision_config"), architecture.token_work),
+    )

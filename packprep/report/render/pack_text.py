@@ -16,7 +16,7 @@ from packprep.report.render.tree_text import tree_lines
 from packprep.schedule import slice_packs
 from packprep.settings.flags import flag
 from packprep.settings.scan_config import invalid, is_number
-from packprep.wording import counted
+from packprep.wording import counted, printable
 
 _log = logging.getLogger("packprep")
 
@@ -88,7 +88,19 @@ def pack_lines(plan: Plan, stored: StoredStep, pack: int, decode: Decode) -> Ite
             continue
         mask = tokens.loss_mask[start:stop]  # by slot: whether the next token is a target
         yield f"\n--- {name}: {sizes(stop - start, mask.sum())}"
-        yield from text_lines(tokens.input_ids[start:stop], np.r_[False, mask[:-1]], decode)
+        ids = tokens.input_ids[start:stop]
+        is_target = np.r_[False, mask[:-1]]
+        shown = 0
+        for image in schedule.images.of_piece(piece) if schedule.images else ():
+            if shown < image.start:
+                yield from text_lines(
+                    ids[shown : image.start], is_target[shown : image.start], decode
+                )
+            within = "" if image.kind == "file" else "in "
+            yield f"[image {within}{printable(image.path)}: {counted(image.tokens, 'token')}]"
+            shown = image.stop
+        if shown < len(ids):
+            yield from text_lines(ids[shown:], is_target[shown:], decode)
         label = int(tokens.last_labels[number])
         if label != IGNORE:
             following = marked(decode([label]).replace("\n", "\\n"))

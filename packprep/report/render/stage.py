@@ -13,6 +13,12 @@ def stage_lines(manifest: Manifest) -> Iterator[str]:
     config = manifest.settings
     stage = manifest.stage
     yield from bundle_lines(manifest)
+    if manifest.images:
+        images = manifest.images
+        yield (
+            f"Holds {counted(images.count, 'image')} under {printable(images.root)}, as "
+            f"{images.tokens / manifest.counts.tokens:.1%} of the tokens."
+        )
     for link in manifest.chain:
         trained = f"{counted(link.steps, 'step')} and {counted(link.tokens, 'token')}"
         yield f"Follows {trained} of {printable(link.path)}."

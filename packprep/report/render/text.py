@@ -83,6 +83,14 @@ def contents(manifest: Manifest, stats: Stats) -> Iterator[tuple[str, str]]:
     yield "steps", f"{counts.steps:,}, with {counted(counts.packs, 'pack')} in all"
     if config.global_batch_size:
         yield "waves", f"{stats.micro_batches_per_step:.2f} in the mean step"
+    if stats.images:
+        images = stats.images
+        yield "images", f"at most {images.peak_images_per_pack:,} a pack, drift {images.drift:.2f}"
+        yield (
+            "encoder",
+            f"{images.encoder_share:.1%} of the simulated work, with a balance of "
+            f"{images.encoder_balance:.1%}; the language model has {images.model_balance:.1%}",
+        )
     if config.dynamic_cp:
         shares = (f"{share:.1%} on {size}" for size, share in stats.cp_sizes.items())
         yield "CP groups", f"{', '.join(shares)}, by tokens"
@@ -137,8 +145,11 @@ def worst_rows(manifest: Manifest, stats: Stats) -> Rows:
 def drift_warning(manifest: Manifest, stats: Stats) -> Iterator[str]:
     """The planner works from an estimate of a plain shuffle, so it can miss this."""
     limit = manifest.settings.max_drift
-    if manifest.settings.limits_drift and stats.drift > NOISE * limit and manifest.counts.steps > 1:
-        yield f"The drift is above --max-drift {limit:g}."
+    if manifest.settings.limits_drift and manifest.counts.steps > 1:
+        if stats.drift > NOISE * limit:
+            yield f"The drift is above --max-drift {limit:g}."
+        if stats.images and stats.images.drift > NOISE * limit:
+            yield f"The drift of the share of image tokens is above --max-drift {limit:g}."
 
 
 def advice_lines(advice: Sequence[Advice]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from packprep.corpus.samples import BLOCKS
 from packprep.errors import ConfigError
 from packprep.runtime.hf.bounds import piece_sizes
 from packprep.runtime.hf.context_parallel import across_ranks
@@ -58,6 +59,8 @@ class _DeferredMask:
     @property
     def reach(self) -> Reach:
         size = self.arguments.get("local_size")
+        if self.arguments.get("use_vmap"):
+            size = self.arguments["config"].sliding_window
         chunk = getattr(self.arguments.get("config"), "attention_chunk_size", None)
         return Reach(size, is_chunk=bool(size) and size == chunk)
 
@@ -74,13 +77,27 @@ class _DeferredMask:
             is_near = keys > queries - reach
         return (is_near & (keys <= queries))[None, None]
 
+    def of_slots(self, start: int, size: int) -> torch.Tensor | None:
+        """The model's own pattern, within one piece."""
+        places = {"q_length": size, "kv_length": size, "q_offset": start, "kv_offset": start}
+        return sdpa_mask(**self.arguments | places | {"allow_is_causal_skip": False})
+
 
 def _defer_mask(**arguments: Any) -> _DeferredMask | torch.Tensor | None:
     one_row = arguments["batch_size"] == 1 and arguments["q_length"] == arguments["kv_length"]
     # transformers asks for vmap when a model adds a pattern of its own to the causal one.
-    if one_row and arguments.get("attention_mask") is None and not arguments.get("use_vmap"):
+    is_plain = not arguments.get("use_vmap") or _is_for_images(arguments)
+    if one_row and arguments.get("attention_mask") is None and is_plain:
         return _DeferredMask(arguments)
     return sdpa_mask(**arguments)
+
+
+def _is_for_images(arguments: dict[str, Any]) -> bool:
+    """Gemma 3's pattern is a plain window but for images, whose pieces come marked as `BLOCKS`."""
+    config: Any = arguments.get("config")
+    return getattr(config, "model_type", None) == "gemma3_text" and not getattr(
+        config, "use_bidirectional_attention", False
+    )
 
 
 def _attend(
@@ -103,9 +120,13 @@ def _attend(
     if sums is None or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, mask.whole(), **kwargs)
     # One split has one backward pass, where each slice would fill a whole tensor with zeros.
-    pieces = zip(*(part.split(piece_sizes(sums), 2) for part in (query, key, value)), strict=True)
-    outputs = [
-        sdpa_attention_forward(module, q, k, v, mask.of_piece(q.shape[2], q.device), **kwargs)[0]
-        for q, k, v in pieces
-    ]
+    sizes = piece_sizes(sums)
+    pieces = zip(*(part.split(sizes, 2) for part in (query, key, value)), strict=True)
+    has_blocks = kwargs.get(BLOCKS) or [False] * len(sizes)
+    outputs = []
+    start = 0
+    for (q, k, v), size, has_block in zip(pieces, sizes, has_blocks, strict=True):
+        own = mask.of_slots(start, size) if has_block else mask.of_piece(size, q.device)
+        outputs.append(sdpa_attention_forward(module, q, k, v, own, **kwargs)[0])
+        start += size
     return torch.cat(outputs, dim=1), None

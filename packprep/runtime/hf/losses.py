@@ -34,7 +34,7 @@ class Supervised(OnPlan):
         return super().train(*arguments, **keywords)
 
     def _plan_conflicts(self, reader: PackedReader) -> Iterable[str]:
-        return reader.setup.supervised_conflicts("the trainer's", takes_trees=True)
+        return reader.setup.supervised_conflicts("the trainer's", takes_all=True)
 
     def _loss_conflicts(self) -> Iterable[str]:
         own = self._plan_conflicts(self.reader)

@@ -4,7 +4,7 @@ import inspect
 import json
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
 from operator import itemgetter
@@ -259,13 +259,22 @@ class _Steps(Dataset):
 
     def __init__(self, course: Course) -> None:
         self._course = course
+        self._get: Callable[[int], Step] = self._load
+        setup = course.reader.setup
+        if setup.images and setup.options.is_direct and setup.options.prefetch:
+            from packprep.runtime.hf.images import OneAhead
+
+            self._get = OneAhead(self._load, course.end)
 
     def __len__(self) -> int:
         return self._course.end
 
+    def _load(self, index: int) -> Step:
+        return self._course.reader[self._course.index(index)]
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         """The Trainer counts tokens and FLOPs by `input_ids`."""
-        step = self._course.reader[self._course.index(index)]
+        step = self._get(index)
         real = torch.cat([~batch.padding_mask for batch in step])[None]
         tokens = torch.cat([batch.tokens for batch in step])[None]
         return {_STEP: step, "input_ids": tokens, "attention_mask": real}

@@ -43,6 +43,10 @@ def keep_apart(
     """The part of `make_ready` that does not concern the model's own loss."""
     setup = reader.setup
     adapt(model)
+    if setup.images:
+        from packprep.runtime.hf.images import ready_for_images
+
+        ready_for_images(inner_model(model), setup.images)
     if setup.cp_groups.sizes:
         _allow_cuts(model)
     if setup.has_trees:
@@ -53,7 +57,7 @@ def keep_apart(
         return
     if setup.has_trees and samples_stay_apart(model, forward, device=device):
         raise ConfigError(without_trees("This model fails the check of trees: it"))
-    remedy = "" if setup.bundles else ", or plan with --scheduler unpacked"
+    remedy = "" if setup.bundles or setup.images else ", or plan with --scheduler unpacked"
     raise ConfigError(
         "In this model the samples of a pack see each other, so training would be silently "
         f"wrong. Use another attention implementation{remedy}."

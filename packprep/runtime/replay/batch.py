@@ -63,6 +63,8 @@ class Batch:
     source_ends: tuple[int, ...] = ()  # for each source, the id after its last sample
     branches: PackBranches | None = None  # in a plan with bundles, where each is a piece
     tree: Tree | None = None  # in one whose branches share slots
+    # In a plan with images: `pixel_values`, and whatever else the model needs with them.
+    image_inputs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def loss_weights(self) -> torch.Tensor:
@@ -168,13 +170,15 @@ class Batch:
             inputs["seq_idx"] = self.piece_ids.int()[None]
         if self.tree:
             inputs |= {TREE: self.tree, "attention_mask": TreeGuard()}
-        return inputs
+        return inputs | self.image_inputs
 
     def as_megatron(self) -> dict[str, torch.Tensor]:
         """Megatron-Core's micro-batch, as `wrap_data_iterator` yields it."""
         self._require_whole("as_megatron()", "Megatron cuts a pack for CP itself")
         if self.tree:
             raise ConfigError(without_trees("Megatron's attention"))
+        if self.image_inputs:
+            raise ConfigError("Megatron's micro-batch has no place for images. Use as_hf().")
         if self.weights is not None:
             raise ConfigError(unweighted("Megatron's"))
         names = "tokens", "labels", "position_ids", "loss_mask", "cu_seqlens", "cu_seqlens_padded"
@@ -197,9 +201,16 @@ def changed(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor], **fiel
     for name, value in vars(batch).items():
         if name not in fields and torch.is_tensor(value):
             fields[name] = change(value)
-    if "extras" not in fields and batch.extras:
-        fields["extras"] = {name: change(value) for name, value in batch.extras.items()}
+    for name in "extras", "image_inputs":
+        if name not in fields and getattr(batch, name):
+            fields[name] = changed_values(getattr(batch, name), change)
     return replace(batch, **fields)
+
+
+def changed_values(
+    values: dict[str, Any], change: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, Any]:
+    return {name: change(one) if torch.is_tensor(one) else one for name, one in values.items()}
 
 
 def changed_slots(batch: Batch, slots: torch.Tensor) -> Batch:

@@ -47,6 +47,12 @@ def rebalance(planned: Schedule, run: Run) -> Schedule:
     from packprep.planner.sample_count.schedulers import schedule_step
 
     _require_fit(planned, run)
+    if planned.images:
+        from packprep.planner.images.steps import balance_steps
+
+        placed = schedule_step(planned.lengths, run)
+        placed = replace(placed, images=planned.images.take(placed.sample_ids))
+        return balance_steps(placed, run.with_steps(waves=0, samples=len(planned.lengths)))
     if not planned.branches:
         return schedule_step(planned.lengths, run)
     wholes = gather(planned, run)

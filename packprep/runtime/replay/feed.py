@@ -8,7 +8,8 @@ import logging
 from bisect import bisect_right
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -17,14 +18,14 @@ from packprep.errors import PackprepError
 from packprep.runtime.distributed.job import Claims
 from packprep.runtime.distributed.messages import Message
 from packprep.runtime.distributed.wire import message_of, share_failure
-from packprep.runtime.replay.batch import TOKEN_FIELDS, Batch, Step
+from packprep.runtime.replay.batch import TOKEN_FIELDS, Batch, Step, changed_values
 from packprep.runtime.replay.elastic import check_fit
 from packprep.runtime.replay.loaders import Outgoing, Rerouter, load, steps_by_load
 from packprep.runtime.replay.opening import Setup
 from packprep.runtime.replay.pack_branches import branch_fields
 from packprep.runtime.replay.prefetch import prefetched
 from packprep.runtime.replay.share import Share, by_step, pack_columns, slot_columns, without_values
-from packprep.runtime.replay.tensors import Staged, stage
+from packprep.runtime.replay.tensors import Staged, stage, to_device
 from packprep.schedule import step_bounds
 
 _log = logging.getLogger("packprep")
@@ -136,6 +137,10 @@ class Feed:
     def _ready(self, share: Share) -> list[Ready]:
         """One for each step of the share."""
         setup = self.setup
+        loader = setup.image_loader if share.values is not None else None
+        if loader:
+            alignment = setup.run.grid.pack_alignment
+            share = replace(share, schedule=loader.with_stand_ins(share.schedule, alignment))
         columns, max_seqlens = pack_columns(share.schedule, setup.fixed_shape)
         by_slot = slot_columns(
             share,
@@ -151,8 +156,11 @@ class Feed:
             {"max_seqlen": max_seqlen, "cp_size": cp_size, "is_filler": is_filler}
             for max_seqlen, cp_size, is_filler in facts
         ]
+        slots = {name: array for name, (array, _) in by_slot.items()}
+        if loader:
+            for pack, inputs in zip(packs, loader.inputs(schedule, slots), strict=True):
+                pack["image_inputs"] = inputs
         if schedule.branches:
-            slots = {name: array for name, (array, _) in by_slot.items()}
             bundled = branch_fields(schedule, slots, setup.has_trees)
             packs = [pack | fields for pack, fields in zip(packs, bundled, strict=True)]
         columns |= by_slot
@@ -171,6 +179,9 @@ class Feed:
             tensors["extras"] = {name: tensors.pop(KEPT + name) for name in kept}
         else:
             tensors |= dict.fromkeys(TOKEN_FIELDS)
+        if "image_inputs" in pack:
+            move = partial(to_device, device=self.setup.device)
+            pack = pack | {"image_inputs": changed_values(pack["image_inputs"], move)}
         return Batch(
             **tensors,
             **pack,

@@ -60,7 +60,7 @@ def steps_by_load(setup: Setup, first: int) -> Iterator[range]:
     """The steps from this one on, to be loaded some at a time: a small step costs mostly calls."""
     all_slots = setup.plan.manifest.counts.packs * setup.config.seq_len
     count = SLOTS_PER_LOAD * setup.steps * setup.config.dp // all_slots
-    count = 1 if setup.is_resized else min(max(count, 1), _STEPS_PER_LOAD)
+    count = 1 if setup.is_resized or setup.images else min(max(count, 1), _STEPS_PER_LOAD)
     while first < setup.steps:
         steps = range(first, min(first + count, setup.plan.shard_end(first)))
         yield steps

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import accumulate, count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,7 +12,7 @@ from packprep import __version__
 from packprep.corpus.discovery.search import Paths
 from packprep.corpus.vocabulary import Needs
 from packprep.errors import ConfigError, PlanError
-from packprep.plan.manifest import Bundled, read_manifest
+from packprep.plan.manifest import Bundled, WithImages, read_manifest
 from packprep.plan.stored import Plan
 from packprep.runtime.distributed.groups import CpGroups
 from packprep.runtime.distributed.job import Claims, Job
@@ -31,6 +31,9 @@ from packprep.settings.run import Run
 from packprep.storage.files import is_remote, locate
 from packprep.storage.names import MANIFEST
 from packprep.wording import printable
+
+if TYPE_CHECKING:
+    from packprep.runtime.replay.images import ImageLoader
 
 _SKIPS = "the steps to skip"
 _broadcast_openings = count()  # of this process
@@ -65,9 +68,10 @@ class Setup:
         self.plan_id: str = facts["the plan"]
         self.config = PlanConfig.from_json(facts["_settings"])
         self.bundles = Bundled(**facts["_bundles"]) if facts["_bundles"] else None
+        self.images = WithImages(**facts["_images"]) if facts["_images"] else None
         self.has_trees = bool(self.bundles and self.bundles.tokens_saved)
         is_alone = self.config.scheduler == "unpacked" or self.config.max_samples_per_pack == 1
-        self.is_packed = bool(self.bundles) or not is_alone
+        self.is_packed = bool(self.bundles or self.images) or not is_alone
         self.needs = Needs(**facts["_needs"])
         self.epoch_ends = list(accumulate(facts["_epoch_steps"]))
         self.steps: int = self.epoch_ends[-1]
@@ -139,6 +143,7 @@ class Setup:
             "_is_weighted": manifest.is_weighted,
             "_has_row_weights": manifest.has_row_weights,
             "_bundles": manifest.bundles and asdict(manifest.bundles),
+            "_images": manifest.images and asdict(manifest.images),
             "_source_names": [printable(source.name) for source in manifest.sources],
             "_source_sizes": [source.samples for source in manifest.sources],
             "_source_samples": [source.planned_samples for source in manifest.sources],
@@ -178,6 +183,7 @@ class Setup:
         self.is_resized = (dp, cp) != (planned.dp, planned.cp)
         if cp > 1 and self.has_trees:
             raise ConfigError(without_trees("CP"))
+        self.image_loader = self._image_loader(cp)
         if self.is_resized:
             run = resized(run, dp, cp)
         if self.is_resized and self.options.fixed_shapes:
@@ -198,11 +204,30 @@ class Setup:
             _SKIPS: str(self.skips),
         }
 
-    def supervised_conflicts(self, whose: str, takes_trees: bool = False) -> list[str]:
-        """Why a trainer that learns every target must refuse this plan's bundles."""
+    def _image_loader(self, cp: int) -> "ImageLoader | None":
+        options = self.options
+        if self.images is None:
+            if options.processor is not None or options.image_root is not None:
+                raise ConfigError("The plan has no images. Leave processor= and image_root= out.")
+            return None
+        if cp > 1 or options.fixed_shapes or options.samples is not None:
+            raise ConfigError("A plan with images takes no CP, fixed_shapes=True or samples=.")
+        if options.pad_id == self.images.token_id:
+            raise ConfigError(f"pad_id={options.pad_id} is the image token. Pass another.")
+        from packprep.runtime.replay.images import ImageLoader
+
+        return ImageLoader(self.images, options.processor, options.image_root)
+
+    def supervised_conflicts(self, whose: str, takes_all: bool = False) -> list[str]:
+        """Why a trainer that learns every target must refuse this plan.
+
+        One that `takes_all` runs trees and images.
+        """
         unsupervised = self.bundles and self.bundles.unsupervised(whose)
         found = [unsupervised] if unsupervised else []
-        if self.has_trees and not takes_trees:
+        if self.images and not takes_all:
+            found.append(f"The plan has images, which {whose} model would not get. Use with_plan.")
+        if self.has_trees and not takes_all:
             found.append(without_trees(f"{whose[0].upper()}{whose[1:]} attention"))
         return found
 

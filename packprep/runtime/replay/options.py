@@ -1,8 +1,9 @@
 """A reader's options, checked alone and against the run."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -34,6 +35,8 @@ class Options:
     elastic: bool
     prefetch: int
     skip_steps: SkipSteps = ()
+    processor: Any = None
+    image_root: str | os.PathLike[str] | None = None
 
     @property
     def is_direct(self) -> bool:

@@ -66,6 +66,8 @@ class PackedReader(IterableDataset[Step]):
         device: Device = None,
         prefetch: int = 2,
         skip_steps: SkipSteps = (),
+        processor: Any = None,
+        image_root: str | os.PathLike[str] | None = None,
     ) -> None:
         options = Options(
             cp_layout=cp_layout,
@@ -80,6 +82,8 @@ class PackedReader(IterableDataset[Step]):
             elastic=elastic,
             prefetch=prefetch,
             skip_steps=skip_steps,
+            processor=processor,
+            image_root=image_root,
         )
         ranks = GivenRanks(groups, dp_rank, cp_rank, dp_size, cp_size)
         self._feed = Feed(Setup(plan, corpus, options, ranks, device))

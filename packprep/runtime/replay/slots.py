@@ -71,10 +71,16 @@ def with_dummies(schedule: Schedule, run: Run, fixed_shapes: bool) -> Schedule:
     added = -(-missing // longest)
     pack = np.repeat(np.arange(schedule.packs), added)
     padded = np.minimum(missing[pack] - ranges(0, added) * longest[pack], longest[pack])
-    ends = schedule.bounds[1:][pack]
+    return insert_dummies(schedule, pack, padded)
+
+
+def insert_dummies(schedule: Schedule, packs: np.ndarray, padded: np.ndarray) -> Schedule:
+    """One of each of these padded lengths, at the end of its pack."""
+    ends = schedule.bounds[1:][packs]
     return replace(
         schedule,
-        bounds=bounds_of(counts + added),
+        bounds=schedule.bounds + bounds_of(np.bincount(packs, minlength=schedule.packs)),
+        images=schedule.images and schedule.images.with_blanks(ends),
         sample_ids=np.insert(schedule.sample_ids, ends, DUMMY_ID),
         sample_offsets=np.insert(schedule.sample_offsets, ends, 0),
         lengths=np.insert(schedule.lengths, ends, 0),

@@ -29,9 +29,9 @@ from support.tiny_tokenizer import assistant, call, save_tokenizer, user
 
 from packprep import ConfigError, CorpusError
 from packprep.corpus import samples
+from packprep.corpus.encoders import load_encoder
 from packprep.corpus.formats import records
 from packprep.corpus.inputs import place_of
-from packprep.corpus.text.encoder import load_encoder
 from packprep.settings.scan_config import ScanConfig
 from packprep.storage import text
 

@@ -22,7 +22,7 @@ from support.tiny_tokenizer import (
     user,
 )
 
-from packprep.corpus.text.encoder import load_encoder
+from packprep.corpus.encoders import load_encoder
 from packprep.errors import ConfigError, CorpusError
 from packprep.settings.scan_config import ScanConfig
 

@@ -25,7 +25,7 @@ from support.tiny_tokenizer import (
     user,
 )
 
-from packprep.corpus.text.encoder import load_encoder
+from packprep.corpus.encoders import load_encoder
 from packprep.settings.scan_config import ScanConfig
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,7 +14,7 @@ from packprep.corpus.reading import Reading
 from packprep.corpus.text.cells import BadRow
 from packprep.corpus.text.chats import EMPTY_ANSWER
 from packprep.corpus.text.marks import Span
-from packprep.corpus.text.messages import CALL, CONTENT, Chat, Message, Turn
+from packprep.corpus.text.messages import CALL, CONTENT, IMAGE, Chat, Message, Turn
 from packprep.corpus.text.rows import Rules
 from packprep.corpus.text.template.completeness import (
     REMEDY,
@@ -54,9 +54,14 @@ _rendering = Lock()  # older transformers track the targets of all threads in on
 
 
 class ChatTemplate:
-    """Safe to call from several threads."""
+    """Safe to call from several threads.
 
-    def __init__(self, template: str, tokenizer: Tokenizer, name: str) -> None:
+    With a processor, `image` is what to write for one, if the template takes no list of parts.
+    """
+
+    def __init__(
+        self, template: str, tokenizer: Tokenizer, name: str, image: str | None = None
+    ) -> None:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -78,6 +83,9 @@ class ChatTemplate:
         self._warned = False
         # Some want a call's arguments as a string of JSON, as DeepSeek's does.
         self._wants_json = False  # while it is probed
+        self._image = image
+        self._takes_parts = bool(image)
+        self._takes_parts = bool(image) and self._writes_parts()
         call = call_turn(MARK)
         self._wants_json = not self._shows(call) and self._shows(_with_json(call))
         answer = {"role": "assistant", CONTENT: "!"}
@@ -149,6 +157,8 @@ class ChatTemplate:
         self, messages: list[Message], chat: Chat, marks: bool = False, prompt: bool = False
     ) -> tuple[str, list[Span]]:
         """Render these messages with the chat's tools and options."""
+        if self._image:
+            messages = list(map(self._with_images, messages))
         try:
             with _rendering:
                 texts, spans = self._jinja(
@@ -176,6 +186,21 @@ class ChatTemplate:
         self, chat: Chat, messages: list[Message], tools: Any = None, prompt: bool = False
     ) -> str:
         return self._run(messages, replace(chat, tools=tools) if tools else chat, prompt=prompt)[0]
+
+    def _with_images(self, message: Message) -> Message:
+        if not self._takes_parts:
+            return message | {CONTENT: message[CONTENT].replace(IMAGE, self._image)}
+        parts = []
+        for text in message[CONTENT].split(IMAGE):
+            parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]
+        return message | {CONTENT: parts[1:] or [{"type": "text", "text": ""}]}
+
+    def _writes_parts(self) -> bool:
+        """One that knows only strings fails on a list, leaves it out or prints it."""
+        with suppress(BadRow):
+            text = self._text(Chat([]), [{"role": "user", CONTENT: MARK}])
+            return MARK in text and f"'{MARK}'" not in text and f'"{MARK}"' not in text
+        return False
 
     def _shows(self, *messages: Message) -> bool:
         """Whether the template writes `MARK` when these follow a user's message."""

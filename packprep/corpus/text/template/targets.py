@@ -1,6 +1,7 @@
 """From the marks on a chat's turns to the characters of its rendered text that are targets."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from packprep.corpus.text.marks import Span, subtract
 from packprep.corpus.text.messages import CONTENT, Chat, Turn
@@ -17,6 +18,7 @@ class SampleText:
     trains_end: bool = True  # whether an EOS after it is a target
     weight: float = 1.0  # the row's
     turn_weights: tuple[tuple[Span, float], ...] = ()
+    images: tuple[Any, ...] = ()
 
     def words_kept_out(self) -> list[Span]:
         """`off` without its outer white space: a word's token holds the space before it."""
