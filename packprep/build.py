@@ -18,7 +18,6 @@ from packprep.corpus.discovery.search import Paths
 from packprep.corpus.mapped import MAPPED_FILES
 from packprep.corpus.scan import checks
 from packprep.corpus.scan.bundles import with_fitted_bundles
-from packprep.corpus.scan.images import with_cuts_around_images
 from packprep.corpus.scan.prepare import prepare_scan
 from packprep.corpus.scan.store import scan_into_store
 from packprep.corpus.scan.whole import Corpus, scan
@@ -80,7 +79,7 @@ def build_plan(
             corpus = scan(prepared, claim.work, pool, in_place=True, index_only=config.index_only)
             _log.info(f"Planning {counted(len(corpus.lengths), 'sample')}")
             try:
-                corpus = with_cuts_around_images(corpus, config)
+                corpus = _with_image_cuts(corpus, config)
                 corpus = with_fitted_bundles(corpus, config, pool)
                 checks.check_samples(corpus, config)
                 planned = plan_corpus(corpus, config, parent, pool)
@@ -98,6 +97,18 @@ def build_plan(
     if expected and expected.lacking_gib:
         _log.warning(shortage(config, expected))
     return manifest
+
+
+def _with_image_cuts(corpus: Corpus, config: PlanConfig) -> Corpus:
+    if corpus.images:
+        from packprep.corpus.scan.images import with_cuts_around_images
+
+        return with_cuts_around_images(corpus, corpus.images, config)
+    names = "max_images_per_pack", "encoder_scale"
+    config.refuse_any(names, "has no effect, as the corpus has no image. Leave it out")
+    if config.processor:
+        _log.warning("The corpus has no image, so the plan is one of text.")
+    return corpus
 
 
 def _write_holdout(planned: Planned, corpus: Corpus, folder: Path, pool: Workers) -> None:

@@ -24,7 +24,7 @@ WEIGHT = "@weight"  # the last of the kept columns, wherever a row or a turn has
 MAX_TOKENS = 2**30  # of a sample
 IF_LENGTHS = " If it holds only lengths, pass --lengths."
 
-BLOCKS = "packprep_blocks"  # a keyword for attention: by piece, whether tokens see later ones
+BLOCKS = "packprep_blocks"  # a keyword for attention: by piece, spans that see all of themselves
 _CACHED = 2**15  # values that stay in the processor's cache between two passes
 _EXACT = 2**24  # float32 holds every whole number up to this one
 

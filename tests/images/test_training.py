@@ -79,7 +79,17 @@ def backward_on_ranks(rank, kind):
             torch.save(found, f"{way}.pt")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_gemmas_stock_attention_is_stopped():
+    plan("gemma3", dp=1)
+    model = model_of("gemma3")
+    with pytest.raises(ConfigError, match="use_packed_attention"):
+        model(**PackedReader("plan")[0][0].as_hf())
+    model.set_attn_implementation("eager")
+    with pytest.raises(ConfigError, match="Load the model with sdpa"):
+        trainer_of("gemma3", model=model).train()
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "smolvlm", "llava"])
 def test_stock_attention_has_it_too(kind):
     steps = plan(kind, dp=1, pad_multiple=8)
     model = model_of(kind)
@@ -137,7 +147,7 @@ def train_on_ranks(rank, kind, name, is_sharded):
 def test_a_model_of_another_kind_is_refused():
     plan("qwen2", dp=1)
     with pytest.raises(ConfigError, match="The plan's image token is"):
-        trainer_of("qwen2", model=model_of("gemma3")).train()
+        trainer_of("qwen2", model=model_of("llava")).train()
 
 
 def test_what_would_lose_the_images_refuses_them(cli):
@@ -146,13 +156,14 @@ def test_what_would_lose_the_images_refuses_them(cli):
         PackedReader("plan", dp_rank=0)[0][0].as_megatron()
     with pytest.raises(ConfigError, match="takes no CP, fixed_shapes=True"):
         PackedReader("plan", dp_rank=0, fixed_shapes=True)
-    assert "it has images" in cli("export plan --to trl -o out", 1).output
+    assert "it has images" in cli("export plan --format trl -o out", 1).output
 
 
 def assert_same_inputs(steps, wanted):
     for step, same in zip(steps, wanted, strict=True):
         for batch, twin in zip(step, same, strict=True):
-            torch.testing.assert_close(batch.as_hf(), twin.as_hf(), atol=0, rtol=0)
+            torch.testing.assert_close(batch.image_inputs, twin.image_inputs, atol=0, rtol=0)
+            assert torch.equal(batch.tokens, twin.tokens)
 
 
 def test_workers_and_other_numbers_of_ranks_get_the_same_images():

@@ -31,6 +31,8 @@ CONFIGS = [
         {"ignore_keys": ("label", "weight"), "quoting": "none"},
         {"after": "old", "after_step": 0, "holdout": 0.5, "ramp_up": "1:2", "loss_mean": "sample"},
         {"holdout": 20},
+        {"processor": "p", "image_root": "a b", "min_pixels": 9, "max_pixels": 99},
+        {"processor": "p", "max_images_per_pack": 4, "encoder_scale": 0.33},
         {"tokenizer": "t", "turns": "each", "bundle_by": "task", "share_prefixes": True},
     ]
 ]

@@ -170,8 +170,10 @@ class Gemma(Family):
     def more_inputs(
         self, is_image: np.ndarray, positions: np.ndarray, arrays: Mapping[str, Any]
     ) -> dict[str, Any]:
-        has_image = np.logical_or.reduceat(is_image, np.flatnonzero(positions == 0))
-        return {"token_type_ids": is_image.astype(np.int64)[None], BLOCKS: has_image.tolist()}
+        pieces = np.split(is_image, np.flatnonzero(positions == 0)[1:])
+        edges = (np.flatnonzero(np.diff(own, prepend=False, append=False)) for own in pieces)
+        blocks = [own.reshape(-1, 2).tolist() for own in edges]
+        return {"token_type_ids": is_image.astype(np.int64)[None], BLOCKS: blocks}
 
 
 class Llava(Family):

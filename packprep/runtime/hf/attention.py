@@ -77,10 +77,12 @@ class _DeferredMask:
             is_near = keys > queries - reach
         return (is_near & (keys <= queries))[None, None]
 
-    def of_slots(self, start: int, size: int) -> torch.Tensor | None:
-        """The model's own pattern, within one piece."""
-        places = {"q_length": size, "kv_length": size, "q_offset": start, "kv_offset": start}
-        return sdpa_mask(**self.arguments | places | {"allow_is_causal_skip": False})
+    def with_blocks(self, size: int, blocks: list[list[int]], device: torch.device) -> torch.Tensor:
+        """For a piece in which the slots of each of these spans also see its later ones."""
+        is_seen = torch.ones(size, size, dtype=torch.bool, device=device).tril()
+        for start, stop in blocks:
+            is_seen[start:stop, start:stop] = True
+        return is_seen.triu(1 - (self.reach.size or size))[None, None]
 
 
 def _defer_mask(**arguments: Any) -> _DeferredMask | torch.Tensor | None:
@@ -93,7 +95,7 @@ def _defer_mask(**arguments: Any) -> _DeferredMask | torch.Tensor | None:
 
 
 def _is_for_images(arguments: dict[str, Any]) -> bool:
-    """Gemma 3's pattern is a plain window but for images, whose pieces come marked as `BLOCKS`."""
+    """Gemma 3's pattern is a plain window but for images, whose spans come as `BLOCKS`."""
     config: Any = arguments.get("config")
     return getattr(config, "model_type", None) == "gemma3_text" and not getattr(
         config, "use_bidirectional_attention", False
@@ -122,11 +124,9 @@ def _attend(
     # One split has one backward pass, where each slice would fill a whole tensor with zeros.
     sizes = piece_sizes(sums)
     pieces = zip(*(part.split(sizes, 2) for part in (query, key, value)), strict=True)
-    has_blocks = kwargs.get(BLOCKS) or [False] * len(sizes)
     outputs = []
-    start = 0
-    for (q, k, v), size, has_block in zip(pieces, sizes, has_blocks, strict=True):
-        own = mask.of_slots(start, size) if has_block else mask.of_piece(size, q.device)
+    for (q, k, v), blocks in zip(pieces, kwargs.get(BLOCKS) or [[]] * len(sizes), strict=True):
+        size = q.shape[2]
+        own = mask.with_blocks(size, blocks, q.device) if blocks else mask.of_piece(size, q.device)
         outputs.append(sdpa_attention_forward(module, q, k, v, own, **kwargs)[0])
-        start += size
     return torch.cat(outputs, dim=1), None

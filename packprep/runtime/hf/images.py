@@ -4,8 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from packprep.corpus.images.families import FAMILIES, Gemma
 from packprep.errors import ConfigError
 from packprep.plan.manifest import WithImages
+from packprep.runtime.hf.attention import NAME
+from packprep.runtime.replay.guard import HAS_BLOCKS
 
 _OF_THE_PACK = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
 
@@ -19,6 +22,8 @@ def ready_for_images(model: Any, images: WithImages) -> None:
             f"The plan's image token is {images.token_id}, and the model {has}. Load the model "
             "that goes with the plan's processor, with AutoModelForImageTextToText."
         )
+    if FAMILIES.get(images.kind) is Gemma and model.config._attn_implementation != NAME:
+        raise ConfigError(HAS_BLOCKS)
     for name, part in model.named_modules():
         if name.endswith("visual") and _without_pack not in part._forward_pre_hooks.values():
             part.register_forward_pre_hook(_without_pack, with_kwargs=True)

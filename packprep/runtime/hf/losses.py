@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from packprep.errors import ConfigError
 from packprep.runtime.checks.leaks import logits_for
 from packprep.runtime.hf.context_parallel import model_inputs
 from packprep.runtime.hf.planned import OnPlan
-from packprep.runtime.hf.readiness import make_ready
+from packprep.runtime.hf.readiness import inner_model, make_ready
 from packprep.runtime.hf.settings import token_mean_conflicts
 from packprep.runtime.replay.batch import Batch, Step
 from packprep.runtime.replay.reader import PackedReader
@@ -32,6 +33,13 @@ class Supervised(OnPlan):
         self._source_losses = SourceLosses(self.reader) if has_sources else None
         self._has_warned = False
         return super().train(*arguments, **keywords)
+
+    @contextmanager
+    def _while_made(self, args: Any) -> Iterator[None]:
+        """Qwen3-VL says that its loss takes no number of targets, and does. `make_ready` tries."""
+        yield
+        if getattr(inner_model(self.model), "accepts_loss_kwargs", None) is False:
+            self.model_accepts_loss_kwargs = True
 
     def _plan_conflicts(self, reader: PackedReader) -> Iterable[str]:
         return reader.setup.supervised_conflicts("the trainer's", takes_all=True)

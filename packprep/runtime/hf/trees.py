@@ -11,7 +11,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from packprep.errors import ConfigError
 from packprep.runtime.hf.context_parallel import Attention
 from packprep.runtime.hf.layers import is_recurrent
-from packprep.runtime.replay.tree import TREE, Tree, TreeGuard, without_trees
+from packprep.runtime.replay.guard import Guard
+from packprep.runtime.replay.tree import TREE, Tree, without_trees
 
 RECURRENT = "This model's recurrent layers carry one state along the pack, and"
 
@@ -44,7 +45,7 @@ class _AllowedWith:
         self._name = name
 
     def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        is_guarded = isinstance(keywords.get("attention_mask"), TreeGuard)
+        is_guarded = isinstance(keywords.get("attention_mask"), Guard)
         if is_guarded and model.config._attn_implementation == self._name:
             return arguments, keywords | {"attention_mask": None}
         return None

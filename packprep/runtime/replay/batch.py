@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.distributed import ProcessGroup, all_reduce
 
-from packprep.corpus.samples import IGNORE
+from packprep.corpus.samples import BLOCKS, IGNORE
 from packprep.errors import ConfigError
+from packprep.runtime.replay.guard import HAS_BLOCKS, HAS_TREES, Guard
 from packprep.runtime.replay.pack_branches import PackBranches
-from packprep.runtime.replay.tree import TREE, Tree, TreeGuard, without_trees
+from packprep.runtime.replay.tree import TREE, Tree, without_trees
 
 TOKEN_FIELDS = "tokens", "labels", "position_ids", "loss_mask", "piece_ids", "extras", "weights"
 _WEIGHTED = "The plan's loss has weights, from --loss-mean sample, its rows or shared targets"
@@ -169,7 +170,9 @@ class Batch:
         if self.is_packed:  # recurrent layers need it, and without their kernels they refuse it
             inputs["seq_idx"] = self.piece_ids.int()[None]
         if self.tree:
-            inputs |= {TREE: self.tree, "attention_mask": TreeGuard()}
+            inputs |= {TREE: self.tree, "attention_mask": Guard(HAS_TREES)}
+        if BLOCKS in self.image_inputs:
+            inputs["attention_mask"] = Guard(HAS_BLOCKS)
         return inputs | self.image_inputs
 
     def as_megatron(self) -> dict[str, torch.Tensor]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from packprep.errors import ConfigError
 from packprep.ragged import bounds_of
 
 TREE = "packprep_tree"  # the keyword that a model passes on to its attention function
@@ -72,16 +71,3 @@ class Tree:
             return (key <= query) & (query < seen_until[key])
 
         return is_seen
-
-
-class TreeGuard:
-    """It stands in for `attention_mask`, so that a model that knows no trees stops at once."""
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ConfigError(
-            f"This batch holds trees, and the model's attention {TREES_REFUSED}. Call "
-            "packprep.runtime.use_packed_attention(model), or plan without --share-prefixes."
-        )
-
-    ndim = shape = property(_refuse)
-    dim = size = sum = view = long = __len__ = __getitem__ = _refuse
