@@ -75,7 +75,8 @@ def write_rows(requests: list[tuple[int, list[int]]]) -> list[dict[str, Any]]:
 
 def by_best_fit(part: Schedule, run: Run, *_: Any) -> Schedule:
     """In place of packprep's own last stage."""
-    packed = pack_by_best_fit(part.lengths, run).schedule(run)
+    numbered = run.of_pieces(part.lengths, part.lengths.astype(np.int64) ** 2)
+    packed = pack_by_best_fit(part.lengths, numbered).schedule(run)
     assert part.images
     pieces = packed.sample_ids
     own = {"sample_ids": part.sample_ids[pieces], "images": part.images.take(pieces)}

@@ -82,7 +82,7 @@ def draw_requests(folder: str, count: int) -> list[tuple[int, list[int]]]:
 
 
 def simulate(folder: str) -> bool:
-    every = draw_requests(folder, 100_000)
+    every = draw_requests(folder, 50_000)
     ratios = []
     for name, fields in MODELS.items():
         heads = dict(zip(("num_attention_heads", "num_key_value_heads"), HEADS[name], strict=True))

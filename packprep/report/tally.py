@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from packprep.bundles.wholes import gather
-from packprep.costs.times import output_times, pack_times, useful_costs
+from packprep.costs.times import attention_in, output_times, pack_times, useful_costs
 from packprep.plan.manifest import Simulated
 from packprep.planner.baselines.best_fit import pack_by_best_fit
 from packprep.planner.baselines.in_order import in_equal_groups, pack_in_order
@@ -124,7 +124,9 @@ def _packed_again(name: str, part: Schedule, run: Run) -> dict[str, float]:
     """It makes no schedule, whose columns would take several times the memory."""
     run = run.with_steps(waves=int(part.micro_batch.max()) + 1)  # fewer in a ramp
     run = in_equal_groups(run, int(part.lengths.max()))
-    pieces = Pieces(part.lengths, squares=part.squares)
+    # With their squares given, pieces keep their numbers, by which their images are found.
+    known = attention_in(part, run.costs.windows) if part.images else part.squares
+    pieces = Pieces(part.lengths, squares=known)
     if run.steps.no_shuffle:
         pieces = pieces.take(_first_order(part, run))
     run = run.of_pieces(pieces.lengths, pieces.squares)

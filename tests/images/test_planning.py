@@ -17,6 +17,7 @@ from packprep.costs.model import read_model
 from packprep.piece_images import PieceImages
 from packprep.planner.images.steps import balance_steps
 from packprep.report.stats import measure
+from packprep.report.tally import Tally
 from packprep.settings.run import Run
 from packprep.simulation.simulator import simulate
 
@@ -95,6 +96,17 @@ def test_both_costs_are_balanced_within_the_limit_on_drift(steps, sync):
     if config.limits_drift:
         assert max(stats.drift, stats.images.drift) < 1
         assert stats.fill > 0.9
+
+
+@pytest.mark.parametrize("no_shuffle", [False, True])
+def test_a_baseline_gives_each_piece_its_own_images(no_shuffle):
+    """Where the encoder's work is each piece's length, packs that are full are even in it too."""
+    lengths, images = requests(3000, 0)
+    images = replace(images, work=lengths.astype(np.float32))
+    config = PlanConfig(seq_len=2048, dp=8, crossover=1e9, launch_cost=0, no_shuffle=no_shuffle)
+    tally = Tally(Run.of(config))
+    tally.add(planned(lengths, images, config)[1])
+    assert tally.result().baselines["best_fit"] == pytest.approx(2 * lengths.sum() / 8, rel=0.04)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3", "smolvlm", "gemma3"])

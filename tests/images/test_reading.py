@@ -16,6 +16,7 @@ import datasets
 import pytest
 import torch
 from PIL import Image, ImageFile
+from support import STORED
 from support.corpora import (
     ROW_WRITERS,
     contents,
@@ -27,7 +28,7 @@ from support.corpora import (
 from support.tiny_tokenizer import assistant, save_tokenizer, user
 from support.vision import KINDS, chat, chats, picture, processed, processor_of, save_processor
 
-from packprep import ConfigError, CorpusError, PackedReader, PlanConfig, make_plan
+from packprep import ConfigError, CorpusError, PackedReader, PlanConfig, make_plan, verify_plan
 from packprep.plan.stored import Plan
 
 # Each mode with the formats that can hold it.
@@ -366,6 +367,21 @@ def test_what_cannot_fit_is_refused():
         plan("data.jsonl", seq_len=4, overlong="split")
     with pytest.raises(ConfigError, match="--cp would part images"):
         plan("data.jsonl", cp=2)
+
+
+def test_a_stored_plan_and_store_with_images():
+    folder = STORED / "format-3" / "images"
+    verify_plan(folder / "plan", images=True, image_root=folder)
+    rows = list(map(json.loads, (folder / "data.jsonl").read_text().splitlines()))
+    wanted = processed("qwen2", rows[0] | {"images": [folder / p for p in rows[0]["images"]]})
+    options = {"processor": processor_of("qwen2"), "image_root": folder}
+    make_plan(
+        folder / "store", "plan", PlanConfig(seq_len=256, global_batch_size=1, no_shuffle=True)
+    )
+    for place in folder / "plan", "plan":
+        (batch,) = PackedReader(place, **options)[0]
+        assert torch.equal(batch.tokens, wanted["input_ids"][0])
+        assert torch.equal(batch.as_hf()["pixel_values"], wanted["pixel_values"])
 
 
 def test_text_alone_loads_nothing_of_this():

@@ -9,10 +9,10 @@ from packprep.planner.jit import kernel, lean_kernel, part, random_below
 from packprep.settings.run import Run
 
 UNPLACED = -1
-_TRIES = 600  # for each piece and pack. Twice as many save under 0.5% more time
+_TRIES = 600  # for each piece and pack: about 0.1 ms, which is little beside scanning it
 _LONGEST_RUN = 3  # pieces that move together
 _WHOLE_PACKS = 16  # one try in so many trades all that two packs hold
-_WARMTH = 0.02  # of a mean piece's cost: by so much may the first trades make things worse
+_WARMTH = 0.1  # of a mean piece's cost: by so much may the first trades make things worse
 
 # The columns of a table of loads, by piece or by pack. The first three have limits.
 SLOTS, IMAGES, PLACES, ENCODER, MODEL = range(5)

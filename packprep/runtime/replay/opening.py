@@ -212,8 +212,8 @@ class Setup:
             return None
         if cp > 1 or options.fixed_shapes or options.samples is not None:
             raise ConfigError("A plan with images takes no CP, fixed_shapes=True or samples=.")
-        if options.pad_id == self.images.token_id:
-            raise ConfigError(f"pad_id={options.pad_id} is the image token. Pass another.")
+        if options.pad_id == self.images.token_id:  # the model would seek an image for it
+            self.options = replace(options, pad_id=int(options.pad_id == 0))
         from packprep.runtime.replay.images import ImageLoader
 
         return ImageLoader(self.images, options.processor, options.image_root)
