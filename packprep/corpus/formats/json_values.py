@@ -130,6 +130,11 @@ class _Cursor:
     def take_row(self) -> Record:
         """Parse the value here, and again with more text while it may go on past the buffer."""
         while True:
+            is_open = (
+                self._buffer.startswith("{", self._at) and self._buffer.find("}", self._at) < 0
+            )
+            if is_open and self._read_more():  # a long list of ids is then parsed only once
+                continue
             try:
                 row, end = _parse_row(self._buffer, self._at)
             except RecursionError:

@@ -32,7 +32,7 @@ def read_values(
         try:
             numbers = _numbers(row[column], column, count if side is None else 1)
         except BadRow:
-            if name == "score":  # people keep all kinds of things under that name
+            if name == "score" and side is None:  # people keep all kinds of things under that name
                 continue
             raise
         known = values.setdefault(name, [np.nan] * count)

@@ -14,6 +14,8 @@ def bundle_lines(manifest: Manifest) -> Iterator[str]:
     kind = counted(counts.samples, "pair" if bundles.are_pairs else "bundle")
     values = f", with values for {', '.join(bundles.values)}" if bundles.values else ""
     yield f"Holds {kind} as {counted(counts.pieces, 'branch')}{values}."
+    for name in bundles.incomplete:
+        yield f"Some branches have no number for {name}, and get NaN."
     if manifest.settings.share_prefixes:
         whole = manifest.branch_tokens
         yield (

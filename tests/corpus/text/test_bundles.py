@@ -177,6 +177,13 @@ def test_keys_that_differ_only_in_bracketed_numbers_stay_apart():
     assert list(found) == [(0, 0), (0, 1), (1, 0), (2, 0), (3, 0)]
 
 
+def test_a_value_that_some_branches_lack_is_reported(cli):
+    rows = [{"task": 1, "input_ids": [1, 2], "reward": reward} for reward in (1, None)]
+    write_jsonl("data.jsonl", rows)
+    said = cli("plan data.jsonl -o plan --seq-len 8 --bundle-by task").stdout
+    assert "Some branches have no number for reward" in said
+
+
 def test_pairs_beside_flat_rows(tokenizer):
     path = write_jsonl("data.jsonl", [{"text": "Plain."}, TEXT_PAIRS["text"]])
     assert list(planned(path, tokenizer=tokenizer)) == [(0, 0), (1, 0), (1, 1)]
@@ -190,6 +197,7 @@ BAD_ROWS = [
     (PAIR | {"label": False}, "'label' may be of any of its answers"),
     (PAIR | {"rewards": [1, 2, 3]}, "'rewards' has 3 values, and needs 2"),
     (PAIR | {"margin": "wide"}, "not a finite number"),
+    (PAIR | {"score_chosen": "n/a"}, "not a finite number"),
     ({"prompt": "A", "completions": []}, "completions"),
     ({"prompt": "A", "completions": ["b", "c"], "labels": [True, False]}, "process reward model"),
     ({"messages": [*ASKED, GOOD], "label": False}, "--turns last or --turns all"),

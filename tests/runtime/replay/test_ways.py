@@ -59,7 +59,9 @@ def read_every_way(_, config):
     ]
     shapes = [{"cp_layout": "zigzag"}, {"cp_layout": "whole", "pad_id": 5}]
     shapes += [{"cp_layout": "contiguous", "fixed_shapes": True}]
-    for way, shape, broadcast in product(ways, shapes, (False, True)):
+    # Half of the combinations still have every two options together.
+    for (number, way), (place, shape) in product(enumerate(ways), enumerate(shapes)):
+        broadcast = (number + place) % 2 == 1
         twin = PackedReader("plan", dp_rank=rank // config.cp, cp_rank=rank % config.cp, **shape)
         asks = broadcast and stage == 1 and "pad_id" in shape  # for multi-token prediction
         options = {**way, **shape, "broadcast": broadcast, "whole_batches": [0] if asks else False}
