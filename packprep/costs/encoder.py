@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 
 @dataclass(frozen=True)
 class EncoderCost:
@@ -15,7 +13,8 @@ class EncoderCost:
     per_token: float
     per_square: float
 
-    def of_run(self, tokens: np.ndarray) -> np.ndarray:
+    def of_run(self, tokens: Any) -> Any:
+        """Of an array. Naming its type would load numpy for `--help`."""
         return self.fixed + tokens * (self.per_token + tokens * self.per_square)
 
     def times(self, factor: float) -> "EncoderCost":

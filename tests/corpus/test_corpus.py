@@ -166,7 +166,7 @@ def test_untidy_json_lines(change, monkeypatch):
 
 
 def test_tidy_json_tokens_never_become_python_objects(monkeypatch):
-    monkeypatch.delattr(jsonl, "token_rows")
+    monkeypatch.delattr(jsonl, "as_batch")
     row = {
         "input_ids": [1, 2, 0],
         "loss_mask": [0.0, 1.0, 1.0],

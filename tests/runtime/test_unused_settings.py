@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset
+from support.corpora import write_jsonl
 from support.hf_models import QUIET, plan, tiny
 from support.megatron_setup import megatron_config
 from transformers import ByT5Tokenizer, Trainer, TrainingArguments, default_data_collator
@@ -128,6 +129,14 @@ def test_megatrons_settings_are_not_ignored():
         get_batch(iter([batch.as_megatron()]), cp_layout="zig-zag")
     with pytest.raises(ConfigError, match="has no field cp_grup"):
         packed_seq_params(batch, cp_grup=None)
+
+
+def test_megatron_refuses_a_plan_with_trees():
+    rows = [{"task": 1, "input_ids": [5, 6, 7, last]} for last in (8, 9)]
+    config = PlanConfig(seq_len=32, bundle_by="task", share_prefixes=True)
+    make_plan(write_jsonl("data.jsonl", rows), "plan", config)
+    with pytest.raises(ConfigError, match="Megatron's attention cannot attend along a tree"):
+        wrap_data_iterator(PackedReader("plan"), megatron_config(config), 1)
 
 
 def test_a_plan_with_a_cost_of_exchange_resumes_without_cp():

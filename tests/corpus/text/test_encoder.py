@@ -223,7 +223,10 @@ def test_every_spelling_of_a_tool_call_reads_alike(tiny):
         ({"messages": [{"role": "\x1b[2J", "content": "a"}]}, "the role '\\x1b[2J'"),
         ({"messages": [user("a") | {"Content": "b"}]}, "several keys named 'content'"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "type 'image_url'"),
-        ({"messages": CHAT, "images": ["a.png"]}, "'images', and only text"),
+        (
+            {"messages": CHAT, "images": ["a.png"]},
+            "'images'. To plan text with images, pass --processor",
+        ),
         ({"messages": [user("a"), assistant("b", weight=-0.5)]}, "the weight -0.5"),
         ({"messages": [user("a"), assistant("", tool_calls=[call("{city")])]}, "not valid JSON"),
         ({"messages": [user("a"), assistant("", tool_calls=[call({}, None)])]}, "no 'name'"),

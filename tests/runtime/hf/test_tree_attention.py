@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -128,6 +129,19 @@ def test_flash_flex_and_our_own_attention_agree():
     blocks = create_block_mask(batch.tree.mask_mod(), None, None, size, size, device="cpu")
     torch.testing.assert_close(flash, ours)
     torch.testing.assert_close(flex_attention(*qkv, block_mask=blocks).transpose(1, 2), ours)
+
+
+def test_the_way_for_cuda_has_the_same_gradient(monkeypatch):
+    """On a CPU, torch makes a mask of the flag that a GPU's kernel takes."""
+    attend = trees._attend_piece
+
+    def as_on_cuda(*arguments):
+        with mock.patch.object(torch.Tensor, "is_cuda", True):
+            return list(attend(*arguments))
+
+    monkeypatch.setattr(trees, "_attend_piece", as_on_cuda)
+    monkeypatch.delattr(trees, "_reversed_mask")
+    assert_gradient_of_branches([branch for own in plan() for branch in own])
 
 
 def test_no_tensor_has_the_size_of_a_dense_mask():
