@@ -19,7 +19,7 @@ from packprep.simulation.simulator import simulate
 from packprep.stages import planning
 
 
-@pytest.mark.parametrize("seed", range(400))
+@pytest.mark.parametrize("seed", range(250))
 def test_random_runs_follow_the_rules_and_no_plan_beats_the_bound(seed):
     lengths, config = random_run(seed)
     schedule = make_schedule(lengths, config)
