@@ -14,6 +14,7 @@ from support.jobs import all_raise, as_under_torchrun, run_job
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from packprep import ConfigError
+from packprep.runtime import with_plan
 
 
 def test_fsdp2_trains_as_unpacked_but_does_not_resume():
@@ -42,3 +43,10 @@ def test_gemma_3s_mean_loss_is_refused():
     model.accepts_loss_kwargs = True  # as 5.12 claims
     with pytest.raises(ConfigError, match="a mean over each pack"):
         trainer_of("Trainer", model).train()
+
+
+def test_its_preference_trainers_are_refused():
+    from trl import RewardTrainer
+
+    with pytest.raises(ConfigError, match="a release of TRL with a fused head"):
+        with_plan(RewardTrainer)

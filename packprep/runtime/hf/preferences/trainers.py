@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -114,8 +113,6 @@ class _WithReference(Replayed):
 
     def _plan_conflicts(self, reader: PackedReader) -> Iterator[str]:
         yield from super()._plan_conflicts(reader)
-        if not hasattr(import_module("trl.trainer.utils"), "add_fused_lm_head"):
-            yield "This release of TRL has no fused head, which gives each slot's loss. Upgrade it."
         if self._uses_stored(reader):
             yield from _lacking(reader, _REFERENCE)
         if self._needs_pass(reader) and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
