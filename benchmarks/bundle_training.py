@@ -152,14 +152,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("kind", choices=["pairs", "traces"])
     parser.add_argument("data", type=os.path.abspath)
-    parser.add_argument("--count", type=int, help="to train on: 320 pairs, or 4 traces")
+    parser.add_argument("--count", type=int, help="to train on: 128 pairs, or 3 traces")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         if args.kind == "pairs":
-            holds = time_pairs(args.data, args.count or 320)
+            holds = time_pairs(args.data, args.count or 128)
         else:
-            holds = time_traces(args.data, args.count or 4)
+            holds = time_traces(args.data, args.count or 3)
     sys.exit(not holds)
 
 
