@@ -188,16 +188,15 @@ def _count(found: Counter[str], corpus: Corpus, config: PlanConfig, pool: Worker
         by_row = row_sums(lengths, bounds_of(corpus.bundling.counts))
         found["empty_samples"] = int(np.count_nonzero(by_row == 0))
         found["overlong"] = corpus.fitted.overlong
-        found["tokens_read"] = corpus.token_count
-        found["lost_tokens"] = corpus.token_count - int(kept.sum())
     elif corpus.cuts:
         kept = corpus.lengths
         found["empty_samples"] = int(np.count_nonzero(lengths == 0))
         found["overlong"] = corpus.overlong
-        found["tokens_read"] = corpus.token_count
-        found["lost_tokens"] = corpus.token_count - int(kept.sum())
     else:
         kept = kept_lengths(lengths, Run.of(config))
+    if corpus.planner_parts:
+        found["tokens_read"] = corpus.token_count
+        found["lost_tokens"] = corpus.token_count - int(kept.sum())
     found[_OVERLONG.get(config.overlong, "overlong")] = found["overlong"]
     found["empty_samples"] -= found["skipped_rows"]
     if found["lost_tokens"]:
