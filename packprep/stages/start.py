@@ -108,9 +108,11 @@ def _check_hashes_compare(earlier: PlanConfig, config: PlanConfig) -> None:
     if _reading_of(earlier) != _reading_of(config):
         raise ConfigError(
             "An earlier plan holds samples out, and with another --append-eos or --chat-template, "
-            "--turns or --bundle-by they would get other tokens and be trained on. Use that plan's."
+            "--turns, --bundle-by or limit on pixels they would get other tokens and be trained "
+            "on. Use that plan's."
         )
 
 
 def _reading_of(config: PlanConfig) -> tuple[object, ...]:
-    return config.append_eos, bool(config.chat_template), config.turns or "all", config.bundle_by
+    of_text = config.append_eos, bool(config.chat_template), config.turns or "all"
+    return *of_text, config.bundle_by, config.min_pixels, config.max_pixels

@@ -170,6 +170,14 @@ def test_a_holdout_tells_equal_texts_apart_by_their_images():
     assert sum(map(len, ids_by_step("plan/holdout"))) == 3
 
 
+def test_a_later_stage_cannot_resize_the_images_that_are_held_out():
+    write_jsonl("data.jsonl", chats([1] * 20))
+    config = PlanConfig(seq_len=200, processor=save_processor("qwen2"))
+    make_plan("data.jsonl", "plan", replace(config, holdout=3))
+    with pytest.raises(ConfigError, match="limit on pixels"):
+        make_plan("data.jsonl", "next", replace(config, after="plan", after_step=1, max_pixels=300))
+
+
 def test_a_limit_that_could_not_be_kept_is_refused():
     with pytest.raises(ConfigError, match="Pass --global-batch-size"):
         PlanConfig(seq_len=64, processor="p", max_images_per_pack=2, no_shuffle=True)
