@@ -1,5 +1,6 @@
 """The `packprep` command. Each command imports what it needs when it runs, so help is quick."""
 
+import gc
 import logging
 from typing import Any
 
@@ -21,6 +22,10 @@ from .show import show
 from .trace import trace
 from .verify import verify
 
+# Python's own threshold is 700. Imports, compiling and scanning make millions of objects, and would
+# spend a fifth of their time in the collector.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 class _BadSettings(click.ClickException):
     exit_code = 2
@@ -39,6 +44,8 @@ class _Commands(click.Group):
         level = log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
             return super().invoke(ctx)
         except ConfigError as error:
@@ -64,6 +71,7 @@ class _Commands(click.Group):
         finally:
             log.removeHandler(handler)
             log.setLevel(level)
+            gc.set_threshold(*thresholds)
 
 
 @click.group(

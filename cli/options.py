@@ -167,6 +167,7 @@ SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
         "tokenizer": (str, "Tokenize text or chats with it: a hub name or a folder.", "none"),
         "chat_template": (str, "A Jinja file, or its text.", "the tokenizer's"),
         "trust_remote_code": (bool, "Let the tokenizer run code that comes with it."),
+        "reference_tokenizer": (bool, "Do without the fast engine, which gives the same ids."),
         "targets": (Targets, "Which tokens of a chat, or of a prompt and its reply, are learned."),
         "on_error": (OnError, "At a bad row: stop, or skip it and list it in a file."),
         "ignore_keys": (str, "Read rows and turns as if they lacked this key; repeatable.", "none"),

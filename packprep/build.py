@@ -223,7 +223,7 @@ def _with_images(corpus: Corpus, sums: Counter[str]) -> WithImages | None:
     if corpus.images is None:
         return None
     facts = corpus.images.facts._asdict()
-    del facts["rule"], facts["home"]
+    del facts["home"]
     return WithImages(
         **facts, root=corpus.images.root, count=sums["images"], tokens=sums["image_tokens"]
     )

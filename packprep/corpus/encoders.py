@@ -28,6 +28,7 @@ def load_encoder(settings: ScanConfig, home: str | None = None) -> Encoder:
         trains_all=settings.targets == "all",
         turns=settings.turns,
         bundle_by=settings.bundle_by,
+        needs_reference=settings.reference_tokenizer,
     )
     with _LOADING:
         tokenizer = load_tokenizer(name, settings.trust_remote_code)

@@ -23,6 +23,7 @@ class Reading:
     unused_in_turns: set[str] = field(default_factory=set)  # keys of turns and of their parts
     ignored: set[str] = field(default_factory=set)  # by --ignore-key
     whole_chats: int = 0  # those in which the user's words are targets too
+    engines: set[str] = field(default_factory=set)  # that tokenized it
 
     def add(self, other: "Reading") -> None:
         """The result does not depend on the order of the parts, nor on how they were cut."""
@@ -32,6 +33,7 @@ class Reading:
         self.unused_in_turns = _first(self.unused_in_turns | other.unused_in_turns)
         self.ignored = _first(self.ignored | other.ignored)
         self.whole_chats += other.whole_chats
+        self.engines = self.engines | other.engines
 
     def to_json(self) -> dict[str, Any]:
         return msgspec.to_builtins(self, order="deterministic")

@@ -176,6 +176,7 @@ class WithImages:
     max_pixels: Positive | None
     token_id: Count
     stand_in_tokens: Annotated[int, msgspec.Meta(gt=0, le=2**24)]
+    rule: str | None = None  # a hash of how the processor sizes images
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -273,6 +274,7 @@ def make_plan_id(files: list[CorpusFile], config: PlanConfig, release: str) -> s
     settings = config.to_json() | {name: getattr(PlanConfig, name) for name in covered}
     for name in "after", "processor", "image_root":  # paths too. The caller adds what they hold.
         settings.pop(name, None)
+    settings.pop("reference_tokenizer", None)  # the ids are the same
     return digest([[file.fingerprint for file in files], settings, release])
 
 

@@ -15,10 +15,11 @@ Quoting = Literal["auto", "csv", "none"]
 Turns = Literal["each", "last", "all"]
 
 INT32_MAX = 2**31 - 1
+TEXT_SETTINGS = "chat_template", "trust_remote_code", "reference_tokenizer", "targets", "turns"
 IMAGE_SETTINGS = "processor", "image_root", "min_pixels", "max_pixels"
 # Files name these only where they are set, so that a corpus without them keeps its keys and ids.
 RARE_SETTINGS = (
-    *("turns", "bundle_by", "share_prefixes"),
+    *("turns", "bundle_by", "share_prefixes", "reference_tokenizer"),
     *(*IMAGE_SETTINGS, "max_images_per_pack", "encoder_scale"),
 )
 # Earlier releases refuse a file whose `settings` has these, so manifests hold them beside it.
@@ -50,6 +51,7 @@ class ScanConfig:
     image_root: str | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
+    reference_tokenizer: bool = False  # whether to do without the fast engine
 
     def __post_init__(self) -> None:
         self._check_scan_values()
@@ -89,6 +91,7 @@ class ScanConfig:
         self._check_names("keep_columns", "a column's name")
         self._check_names("ignore_keys", "a key's name")
         self._check_switch("trust_remote_code")
+        self._check_switch("reference_tokenizer")
         self._check_choice("targets", Targets)
         self._check_choice("on_error", OnError)
         self._check_choice("quoting", Quoting)
@@ -165,7 +168,7 @@ def _processor_conflicts(config: ScanConfig) -> Iterator[str]:
 
 def scan_conflicts(config: ScanConfig) -> Iterator[str]:
     has_text = bool(config.tokenizer or config.processor)
-    for name in "chat_template", "trust_remote_code", "targets", "turns":
+    for name in TEXT_SETTINGS:
         if not has_text and getattr(config, name) != getattr(type(config), name):
             yield f"{flag(name)} has no effect without --tokenizer. Add that, or leave it out."
     yield from _processor_conflicts(config)

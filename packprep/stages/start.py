@@ -38,6 +38,7 @@ def find_start(corpus: Corpus, config: PlanConfig, parent: Plan | None, workers:
         return start
     if parent and len(history.held):
         _check_hashes_compare(parent.manifest.settings, config)
+        _check_image_sizes_compare(parent.manifest, corpus)
     hashes = holdout.content_hashes(corpus, workers)
     held = history.held
     if config.holdout:
@@ -110,6 +111,15 @@ def _check_hashes_compare(earlier: PlanConfig, config: PlanConfig) -> None:
             "An earlier plan holds samples out, and with another --append-eos or --chat-template, "
             "--turns, --bundle-by or limit on pixels they would get other tokens and be trained "
             "on. Use that plan's."
+        )
+
+
+def _check_image_sizes_compare(earlier: Manifest, corpus: Corpus) -> None:
+    rule = earlier.images.rule if earlier.images else None
+    if rule and corpus.images and corpus.images.facts.rule != rule:
+        raise ConfigError(
+            "An earlier plan holds samples out, and this --processor sizes images otherwise, so "
+            "they would get other tokens and be trained on. Use that plan's."
         )
 
 

@@ -26,6 +26,7 @@ from packprep.corpus.samples import MAX_TOKENS, Samples, too_long
 from packprep.corpus.text.branch_rows import RowBranches
 from packprep.corpus.text.cells import BadRow, quoted
 from packprep.corpus.text.encoder import Encoder
+from packprep.corpus.text.encoding import Encoding
 from packprep.corpus.text.messages import IMAGE
 from packprep.corpus.text.rows import Rules
 from packprep.corpus.text.template.render import ChatTemplate
@@ -166,7 +167,7 @@ class ImageEncoder(Encoder):
             )
         return os.path.normpath(os.path.join(self._home or "", source))
 
-    def _tokenize(self, texts: list[SampleText], long_encodings: dict[int, Any]) -> Samples:
+    def _tokenize(self, texts: list[SampleText], long_encodings: dict[int, Encoding]) -> Samples:
         """So far each run of image tokens is one token, which spares the tokenizer most work."""
         short = super()._tokenize(texts, long_encodings)
         seen: list[Seen] = [one for text in texts for one in text.images]

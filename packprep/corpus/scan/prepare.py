@@ -19,12 +19,12 @@ from packprep.corpus.text.tokenizer import absolute_if_local
 from packprep.corpus.token_store.manifest import TokenStore, entry_of, read_store
 from packprep.errors import ConfigError
 from packprep.settings.flags import flag
-from packprep.settings.scan_config import IMAGE_SETTINGS, ScanConfig, folded
+from packprep.settings.scan_config import IMAGE_SETTINGS, TEXT_SETTINGS, ScanConfig, folded
 
 Config = TypeVar("Config", bound=ScanConfig)
 Stores = dict[str, TokenStore]  # by path
 
-_NEED_TOKENIZER = "chat_template", "trust_remote_code", "targets", "turns", *IMAGE_SETTINGS
+_NEED_TOKENIZER = *TEXT_SETTINGS, *IMAGE_SETTINGS
 _log = logging.getLogger("packprep")
 
 

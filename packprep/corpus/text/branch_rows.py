@@ -5,6 +5,7 @@ Each answer is read as if `--column` had named it, so all that holds for a sampl
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from packprep.corpus.text.cells import BadRow, as_list, is_absent
 from packprep.corpus.text.messages import Chat, listed_messages
 from packprep.corpus.text.row_checks import weight_of
 from packprep.corpus.text.row_kinds import COMPLETION, Text, read_sample
-from packprep.corpus.text.rows import KINDS, Row, Rules, find_columns, is_answered
+from packprep.corpus.text.rows import KINDS, Columns, Row, Rules, find_columns, is_answered
 
 PAIR = "preference pair"
 LIST = "list of completions"
@@ -48,6 +49,7 @@ class _Columns(NamedTuple):
     listed: str | None
     values: list[str]
     key: str | None
+    only_text: Columns | None  # if no other column could matter
 
 
 @lru_cache(maxsize=1024)
@@ -60,7 +62,17 @@ def _columns(names: tuple[str, ...], rules: Rules) -> _Columns:
         pairs = []
         listed = listed if listed and key_of(listed) == key_of(rules.column) else None
     key = named.get(key_of(rules.bundle_by)) if rules.bundle_by else None
-    return _Columns(pairs, listed, value_columns(named.values()), key)
+    is_single = not (pairs or listed or rules.bundle_by or rules.names_answer)
+    only_text = _only_text(names, rules) if is_single else None
+    return _Columns(pairs, listed, value_columns(named.values()), key, only_text)
+
+
+def _only_text(names: tuple[str, ...], rules: Rules) -> Columns | None:
+    with suppress(BadRow):
+        columns = find_columns(names, rules)
+        if list(columns.wanted) == ["text"]:
+            return columns
+    return None
 
 
 def wanted_columns(names: Sequence[str], rules: Rules) -> list[str]:
@@ -81,6 +93,13 @@ def wanted_columns(names: Sequence[str], rules: Rules) -> list[str]:
 
 def read_branches(given: dict[str, Any], rules: Rules, reading: Reading) -> RowBranches:
     columns = _columns(tuple(given), rules)
+    if columns.only_text:  # as in most of pretraining, where the rest would outlast the tokenizer
+        name = columns.only_text.wanted["text"]
+        if given[name] and type(given[name]) is str:
+            reading.used.add(name)
+            reading.unused.update(columns.only_text.unused)
+            reading.ignored.update(columns.only_text.ignored)
+            return RowBranches(PLAIN, [Branch(Text(given[name]), 1.0)])
     pair = next((pair for pair in columns.pairs if _is_pair(given, pair)), None)
     if pair:
         read = _read_pair(given, pair, rules, reading)

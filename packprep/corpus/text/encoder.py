@@ -1,7 +1,6 @@
 """Rows to samples: render each as text, tokenize them all at once, and mark the targets."""
 
 import json
-from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +12,7 @@ import xxhash
 
 from packprep.corpus.bundling import NO_KEY, Bundling
 from packprep.corpus.reading import Reading
-from packprep.corpus.samples import WEIGHT, Samples, join_samples
+from packprep.corpus.samples import Samples
 from packprep.corpus.text import long_texts
 from packprep.corpus.text.branch_rows import (
     PAIR,
@@ -23,6 +22,9 @@ from packprep.corpus.text.branch_rows import (
     wanted_columns,
 )
 from packprep.corpus.text.cells import BadRow
+from packprep.corpus.text.encoding import Encoding
+from packprep.corpus.text.engines import Engine
+from packprep.corpus.text.joining import Joiner
 from packprep.corpus.text.marks import subtract
 from packprep.corpus.text.messages import CONTENT, REASONING, Chat
 from packprep.corpus.text.row_kinds import Text
@@ -38,8 +40,6 @@ MAX_TEXT = 2**25  # characters
 MAX_BUNDLE_TEXT = 2**28  # of all a row's branches, which under --turns each repeat their history
 
 _AT_ONCE = 2**22  # characters to tokenize, which bounds the memory of the tokenizer's results
-_NEAR = 8  # tokens of white space that may stand before a BOS or after an EOS
-_NEAR_CHARACTERS = 256  # enough for that white space and the BOS
 _EMPTY = SampleText("", None, [], is_closed=True, trains_end=False)
 _NO_BRANCHES = RowBranches("", [Branch(Text(""), 1.0)])
 
@@ -52,15 +52,7 @@ class Encoder:
     ) -> None:
         self._tokenizer = tokenizer
         self._origin = "--chat-template" if template else tokenizer.name
-        self._always_closes = append_eos is not None
-        self._closing = tokenizer.closing
-        if append_eos is not None:
-            if append_eos not in tokenizer.ids:
-                raise ConfigError(
-                    f"--append-eos {append_eos} is not a token of {tokenizer.name}. "
-                    "Correct it, or leave it out for the tokenizer's own EOS."
-                )
-            self._closing = [append_eos]
+        self._joiner = Joiner(tokenizer, append_eos, rules.trains_all)
         given = template or self._own_templates()
         self._jinja: dict[str, str] = {"default": given} if isinstance(given, str) else given
         variables = frozenset().union(*map(variables_of, self._jinja.values()))
@@ -80,6 +72,10 @@ class Encoder:
         """A hash of the table from ids to tokens alone."""
         return self._tokenizer.vocabulary
 
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._tokenizer.engine(self._rules.needs_reference)
+
     def columns(self, names: Sequence[str], place: str) -> list[str]:
         """Those of a file's columns that `encode` needs."""
         try:
@@ -92,8 +88,8 @@ class Encoder:
         texts: list[SampleText] = []
         found = []
         errors = []
-        long_encodings: dict[int, Any] = {}
-        reading = Reading()
+        long_encodings: dict[int, Encoding] = {}
+        reading = Reading(engines={self._engine.name})
         for number, row in enumerate(rows):
             try:
                 read, own = self._read(row, reading)
@@ -111,24 +107,24 @@ class Encoder:
         samples = self._tokenize(texts, long_encodings)
         return replace(_as_bundles(samples, found), reading=reading), errors
 
-    def _encode_long(self, texts: list[SampleText], first: int) -> dict[int, Any]:
+    def _encode_long(self, texts: list[SampleText], first: int) -> dict[int, Encoding]:
         """Of those that are too long for `_tokenize`, by their numbers."""
         encodings = {}
         for number, text in enumerate(texts, first):
             if len(text.text) > long_texts.LONGEST_WHOLE:
-                spans = [*(text.targets or ()), *text.words_kept_out()]
-                spans += [span for span, _ in text.turn_weights]
-                encodings[number] = self._tokenizer.encode_long(text.text, spans)
+                encodings[number] = self._engine.encode_long(text.text, text.spans())
         return encodings
 
-    def _tokenize(self, texts: list[SampleText], long_encodings: dict[int, Any]) -> Samples:
-        short = ["" if number in long_encodings else one.text for number, one in enumerate(texts)]
-        parts = []
-        for span in starmap(slice, runs(bounds_of(np.array(list(map(len, short)))), _AT_ONCE)):
-            needs_places = any(text.targets or text.turn_weights for text in texts[span])
-            encodings = enumerate(self._tokenizer.encode(short[span], needs_places), span.start)
-            parts.append(self._join(texts[span], [long_encodings.get(*pair) for pair in encodings]))
-        return join_samples(parts or [self._join([], [])])
+    def _tokenize(self, texts: list[SampleText], long_encodings: dict[int, Encoding]) -> Samples:
+        short = [_EMPTY if number in long_encodings else one for number, one in enumerate(texts)]
+        strings = [one.text for one in short]
+        spans = [one.spans() for one in short]
+        encodings = []
+        for run in starmap(slice, runs(bounds_of(np.array(list(map(len, strings)))), _AT_ONCE)):
+            encodings += self._engine.encode(strings[run], spans[run])
+        for number, encoding in long_encodings.items():
+            encodings[number] = encoding
+        return self._joiner.join(texts, encodings)
 
     def _read(self, row: dict[str, Any], reading: Reading) -> tuple[RowBranches, list[SampleText]]:
         read = read_branches(row, self._rules, reading)
@@ -186,77 +182,6 @@ class Encoder:
 
     def _make_template(self, text: str) -> ChatTemplate:
         return ChatTemplate(text, self._tokenizer, self._origin)
-
-    def _join(self, texts: list[SampleText], encodings: Sequence[Any]) -> Samples:
-        """Put the samples back to back, each with a BOS and an EOS where its text has none."""
-        opening = self._tokenizer.opening
-        tokens = array("i")
-        marks = bytearray()
-        bounds = [0]
-        appended = 0
-        weights = array("f") if any(t.weight != 1 or t.turn_weights for t in texts) else None
-        for text, encoding in zip(texts, encodings, strict=True):
-            ids = encoding.ids
-            if len(ids):
-                head = list(ids[: len(opening) + _NEAR])
-                tail = list(ids[-len(self._closing) - _NEAR :])
-                before = opening if opening and self._lacks_bos(text, head) else []
-                after = self._closing if self._lacks_eos(text, tail) else []
-                tokens.fromlist(before)
-                tokens.extend(array("i", ids) if isinstance(ids, list) else ids)
-                tokens.fromlist(after)
-                marks += bytes([text.targets is None] * len(before))
-                marks += self._marks(text, encoding, len(ids))
-                marks += bytes([text.targets is None or text.trains_end] * len(after))
-                appended += bool(after)
-                if weights is not None:
-                    own = self._weights(text, encoding, len(ids))
-                    weights += own[:1] * len(before) + own + own[-1:] * len(after)
-            bounds.append(len(tokens))
-        has_mask = not self._rules.trains_all or any(text.targets is not None for text in texts)
-        is_target = np.frombuffer(marks, bool) if has_mask else None
-        flat = np.frombuffer(tokens, np.int32)
-        extras = {WEIGHT: np.frombuffer(weights, np.float32)} if weights else {}
-        return Samples(flat, is_target, np.array(bounds, np.int64), 0, appended, extras)
-
-    def _weights(self, text: SampleText, encoding: Any, count: int) -> "array[float]":
-        weights = array("f", [text.weight]) * count
-        for (start, stop), weight in text.turn_weights:
-            span = self._tokenizer.overlapping(encoding, start, stop)
-            weights[span.start : span.stop] = array("f", [text.weight * weight]) * len(span)
-        return weights
-
-    def _marks(self, text: SampleText, encoding: Any, count: int) -> bytearray:
-        """For each token, whether it is a target."""
-        marks = bytearray([text.targets is None]) * count
-        for start, stop in text.targets or ():
-            span = self._tokenizer.overlapping(encoding, start, stop)
-            marks[span.start : span.stop] = b"\1" * len(span)
-        for start, stop in text.words_kept_out() if text.targets else ():
-            span = self._tokenizer.overlapping(encoding, start, stop)
-            marks[span.start : span.stop] = bytes(len(span))
-        return marks
-
-    def _lacks_bos(self, text: SampleText, ids: list[int]) -> bool:
-        opening = self._tokenizer.opening
-        if ids[: len(opening)] == opening:
-            return False
-        # A template's file may start with a blank line.
-        spelled = text.text[:_NEAR_CHARACTERS].lstrip().startswith(self._tokenizer.opening_text)
-        return not (spelled and opening[0] in ids[:_NEAR])
-
-    def _lacks_eos(self, text: SampleText, ids: list[int]) -> bool:
-        closing = self._closing
-        if not closing or (text.is_closed and not self._always_closes):
-            return False
-        if ids[-len(closing) :] == closing:
-            return False
-        # White space after it, as in ChatML's "<|im_end|>\n", does not call for a second one.
-        backwards = ids[-_NEAR:][::-1]
-        if closing[-1] not in backwards:
-            return True
-        after_eos = backwards[: backwards.index(closing[-1])][::-1]
-        return bool(self._tokenizer.loaded.decode(after_eos).strip())
 
 
 def _to_the_end(text: SampleText) -> SampleText:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from packprep.corpus.text.cells import BadRow
+from packprep.corpus.text.encoding import Encoding
 from packprep.corpus.text.marks import Span
 
 LONGEST_WHOLE = 2**20  # characters that are tokenized at once
@@ -18,39 +19,42 @@ OVERLAP = 2**14  # far more than any token, or any word that decides one
 _STARTS = 4  # that are tried for a section. Tokenizers cut a number into runs of up to 3 digits
 
 
-class LongEncoding:
-    """A text's ids. Of where its tokens stand, only what its spans need is kept."""
+class _Joined:
+    """A text's ids so far. Of where its tokens stand, only what its spans need is kept."""
 
     def __init__(self, spans: list[Span]) -> None:
-        self.ids = array("i")
+        self._ids = array("i")
+        self._spans = spans
         self._edges = np.unique(np.array(spans, np.int64))
         self._ended = np.zeros(len(self._edges), np.int64)  # the tokens that end by each edge
         self._begun = np.zeros(len(self._edges), np.int64)  # and those that begin before it
 
     def add(self, tokens: np.ndarray) -> None:
         ids, starts, stops = tokens
-        self.ids.frombytes(ids.tobytes())
+        self._ids.frombytes(ids.tobytes())
         self._ended += np.searchsorted(stops, self._edges, side="right")
         self._begun += np.searchsorted(starts, self._edges)
 
-    def overlapping(self, start: int, stop: int) -> range:
-        """The tokens that hold any character of one of the spans."""
-        first, last = np.searchsorted(self._edges, [start, stop])
-        return range(self._ended[first], max(self._ended[first], self._begun[last]))
+    def whole(self) -> Encoding:
+        places = {}
+        for span in self._spans:
+            first, last = np.searchsorted(self._edges, span)
+            places[span] = slice(self._ended[first], self._begun[last])
+        return Encoding(np.frombuffer(self._ids, np.int32), places)
 
 
-def encode_in_sections(backend: Any, text: str, spans: list[Span]) -> LongEncoding:
-    encoding = LongEncoding(spans)
+def encode_in_sections(backend: Any, text: str, spans: list[Span]) -> Encoding:
+    joined = _Joined(spans)
     start = 0
     tokens = _encode(backend, text, start)
     while start + SECTION < len(text):
         end = start + SECTION
         middle = range(end - OVERLAP * 3 // 4, end - OVERLAP // 4)
         start, following = _next_section(backend, text, tokens, end - OVERLAP, middle)
-        encoding.add(_between(tokens, 0, middle.start))
+        joined.add(_between(tokens, 0, middle.start))
         tokens = _between(following, middle.start, len(text) + 1)
-    encoding.add(tokens)
-    return encoding
+    joined.add(tokens)
+    return joined.whole()
 
 
 def _next_section(

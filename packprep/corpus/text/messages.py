@@ -34,6 +34,7 @@ REASONING = "reasoning_content"
 CALL = "tool_calls"
 IMAGE = "<image>"  # with a processor, where a content has one
 _PLAIN_KEYS = {"role", CONTENT}
+_SHAREGPT_KEYS = {"from", "value"}
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,16 @@ def is_padded(message: Any) -> bool:
 
 def _plain_turn(given: Any) -> Turn | None:
     """Most messages have only a role and a string, and need none of the other work."""
-    if type(given) is not dict or given.keys() != _PLAIN_KEYS or type(given[CONTENT]) is not str:
+    if type(given) is not dict:
         return None
-    return Turn(given, given["role"]) if given["role"] in ("user", "assistant", "system") else None
+    if given.keys() == _PLAIN_KEYS and type(given[CONTENT]) is str:
+        is_plain = given["role"] in ("user", "assistant", "system")
+        return Turn(given, given["role"]) if is_plain else None
+    if given.keys() == _SHAREGPT_KEYS and type(given["value"]) is str:
+        speaker = given["from"]
+        if speaker in ("human", "gpt", "system"):
+            return Turn({"role": ROLES[speaker], CONTENT: given["value"]}, speaker)
+    return None
 
 
 def _read_turn(given: Any, reader: KeyReader, padded: bool, what: str) -> Turn:

@@ -40,6 +40,7 @@ class Rules:
     variables: frozenset[str] = frozenset()  # those that the chat template reads
     turns: Turns | None = None
     bundle_by: str | None = None
+    needs_reference: bool = False  # --reference-tokenizer
 
     @property
     def is_by_turn(self) -> bool:

@@ -3,16 +3,13 @@
 import inspect
 import json
 import os
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from threading import Lock
 from typing import Any
 
 import xxhash
 
-from packprep.corpus.text import long_texts
-from packprep.corpus.text.cells import BadRow
-from packprep.corpus.text.long_texts import LongEncoding
+from packprep.corpus.text.engines import Engine, PythonEngine, RustEngine, fastest_engine
 from packprep.corpus.vocabulary import hash_vocabulary
 from packprep.errors import ConfigError
 from packprep.storage.hub_names import split_revision
@@ -70,7 +67,10 @@ class Tokenizer:
         self.opening_text: str = loaded.decode(self.opening)
         added = loaded.added_tokens_decoder.values()
         self.specials = {token.content for token in added if token.special}
+        self._probe_ids = list(bare)
         self._backend = _plain_backend(loaded)
+        self._fastest: Engine | None = None
+        self._loading = Lock()
 
     @cached_property
     def vocabulary(self) -> str:
@@ -85,26 +85,21 @@ class Tokenizer:
             content = self._backend.to_str()
         else:
             code = inspect.getsource(inspect.getmodule(self.loaded) or type(self.loaded))
-            content = json.dumps([code, self.vocabulary, self.encode([_PROBE], False)[0].ids])
+            content = json.dumps([code, self.vocabulary, self._probe_ids])
         frame = [self.opening, self.closing, self.loaded.split_special_tokens]
         frame.append(self.loaded.special_tokens_map)
         return xxhash.xxh3_128_hexdigest((content + json.dumps(frame, sort_keys=True)).encode())
 
-    def encode(self, texts: list[str], places: bool) -> Sequence[Any]:
-        """Something with `ids` for each text. `overlapping` needs `places`, which takes longer."""
+    def engine(self, needs_reference: bool) -> Engine:
+        """The fast one takes seconds to load, so that is done once, and only to tokenize."""
         if not self._backend:
-            return [_Encoding(self.loaded, text) for text in texts]
-        encode = self._backend.encode_batch if places else self._backend.encode_batch_fast
-        return list(encode(texts, add_special_tokens=False))
-
-    def encode_long(self, text: str, spans: list[tuple[int, int]]) -> LongEncoding:
-        """For a text that would take too much memory in `encode`. It can place only `spans`."""
-        if not self._backend:
-            raise BadRow(
-                f"it has {len(text):,} characters, over the limit of {long_texts.LONGEST_WHOLE:,} "
-                "for a tokenizer that is written in Python. Split it."
-            )
-        return long_texts.encode_in_sections(self._backend, text, spans)
+            return PythonEngine(self.loaded)
+        if needs_reference:
+            return RustEngine(self._backend)
+        with self._loading:
+            if self._fastest is None:
+                self._fastest = fastest_engine(self._backend)
+            return self._fastest
 
     def decode(self, ids: list[int]) -> str:
         unknown = set(ids) - self.ids
@@ -114,41 +109,6 @@ class Tokenizer:
                 "right one with --tokenizer, or pass --ids."
             )
         return str(self.loaded.decode(ids, clean_up_tokenization_spaces=False))
-
-    def overlapping(self, encoding: Any, start: int, stop: int) -> range:
-        """The tokens that hold any of these characters."""
-        if start == stop:
-            return range(0)
-        if isinstance(encoding, _Encoding | LongEncoding):
-            return encoding.overlapping(start, stop)
-        tokens = range(len(encoding))
-        place = encoding.token_to_chars
-        first = bisect_right(tokens, start, key=lambda token: place(token)[1])
-        return range(first, bisect_left(tokens, stop, first, key=lambda token: place(token)[0]))
-
-
-class _Encoding:
-    """Of a tokenizer written in Python, which does not say where its tokens are.
-
-    So the text is tokenized again up to a position, and tokens that stay the same lie before it.
-    """
-
-    def __init__(self, loaded: Any, text: str) -> None:
-        self._loaded = loaded
-        self._text = text
-        self.ids = self._up_to(len(text))
-
-    def _up_to(self, stop: int) -> list[int]:
-        return list(self._loaded.encode(self._text[:stop], add_special_tokens=False, verbose=False))
-
-    def overlapping(self, start: int, stop: int) -> range:
-        through = self._up_to(stop)
-        last = self._shared(through)
-        return range(self._shared(self._up_to(start)), last + (last < len(through)))
-
-    def _shared(self, ids: list[int]) -> int:
-        pairs = enumerate(zip(ids, self.ids, strict=False))
-        return next((n for n, (a, b) in pairs if a != b), min(len(ids), len(self.ids)))
 
 
 def _plain_backend(loaded: Any) -> Any:

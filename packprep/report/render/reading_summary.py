@@ -24,6 +24,7 @@ def reading_lines(
             ("Columns not used", reading.unused - reading.used),
             ("Keys of turns not used", reading.unused_in_turns),
             ("Ignored by --ignore-key", reading.ignored),
+            ("Tokenized by", reading.engines),
         ]
         yield from (f"{label}: {_names(names)}." for label, names in lists if names)
     if targets is not None:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from bisect import bisect_right
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from threading import Lock
@@ -32,6 +32,7 @@ from packprep.corpus.text.template.outline import (
     shape_of_tool,
 )
 from packprep.corpus.text.template.reasoning import CLOSES, thought_of, with_thought
+from packprep.corpus.text.template.stencil import Stencil
 from packprep.corpus.text.template.targets import SampleText, find_targets, span_of_turn
 from packprep.corpus.text.template.turns import (
     MARK,
@@ -79,7 +80,8 @@ class ChatTemplate:
         self._sanitizes = getattr(tokenizer.loaded, "sanitize_control_tokens", False)
         self._marks_turns = bool(GENERATION.search(template))
         self._finder = lru_cache(_MOST_FINDERS)(self._make_finder)
-        self._findings: dict[int, Findings] = {}  # by the hash of a shape that it renders in full
+        # By the hash of a shape that it renders in full.
+        self._shapes: dict[int, tuple[Findings, Stencil | None]] = {}
         self._warned = False
         # Some want a call's arguments as a string of JSON, as DeepSeek's does.
         self._wants_json = False  # while it is probed
@@ -124,18 +126,26 @@ class ChatTemplate:
         warn = partial(self._warn_of_history, may_lose)
         options = _general_options(chat.options)
         shape = hash((tools, options, seeks_turns, may_lose, *map(shape_of, messages)))
-        findings = self._findings.get(shape)
-        if findings is None:
+        known = self._shapes.get(shape)
+        if known is None:
             seeker = finder if seeks_turns else None
-            findings = self._check_shape(chat, messages, seeker, warn, rules.is_by_turn)
-            if len(self._findings) < MAX_SHAPES:
-                self._findings[shape] = findings
-        check_texts(chat, rendering, findings, warn)
+            known = self._check_shape(chat, messages, seeker, warn, rules.is_by_turn)
+            if len(self._shapes) < MAX_SHAPES:
+                self._shapes[shape] = known
+        findings, stencil = known
+        starts = stencil.fit(messages, text) if stencil else None
+        if starts is None:
+            check_texts(chat, rendering, findings, warn)
         reading.unused_in_turns.update(findings.unused_keys)
 
         def spans_of(numbers: list[int]) -> list[Span]:
             if numbers and self._marks_turns:
                 return _blocks_of(numbers, blocks, chat, rendering, finder)
+            if stencil and starts:
+                return [
+                    finder.without_prefill(rendering, number, stencil.span_of(number, starts))
+                    for number in numbers
+                ]
             return finder.spans(rendering, numbers) if numbers else []
 
         targets, off = find_targets(chat, rendering, spans_of(answers), finder, trains_all)
@@ -160,7 +170,7 @@ class ChatTemplate:
         if self._image:
             messages = list(map(self._with_images, messages))
         try:
-            with _rendering:
+            with _rendering if self._marks_turns else nullcontext():
                 texts, spans = self._jinja(
                     [
                         [_with_json(message) for message in messages]
@@ -237,14 +247,20 @@ class ChatTemplate:
         finder: TurnFinder | None,
         warn: Warn,
         is_by_turn: bool,
-    ) -> Findings:
+    ) -> tuple[Findings, Stencil | None]:
         render = partial(self._text, chat)
         outline = make_outline(messages, chat.tools or [])
         outlined = Rendering(outline.messages, render(outline.messages), render)
         findings = check_outline(chat, outline, outlined, warn, is_by_turn)
+        answers = {}
         if finder and not self._marks_turns:
-            _check_spans(outline, outlined.text, chat.answers, finder.spans(outlined, chat.answers))
-        return findings
+            answers = dict(
+                zip(chat.answers, finder.whole_spans(outlined, chat.answers), strict=True)
+            )
+            _check_spans(outline, outlined.text, answers)
+        if chat.tools or "documents" in chat.options:  # which differ from row to row
+            return findings, None
+        return findings, Stencil.of(outline, outlined.text, answers)
 
     def _warn_of_history(self, is_lost: bool, part: str) -> None:
         if is_lost and not self._warned:
@@ -265,13 +281,13 @@ def _general_options(options: dict[str, Any]) -> str:
     return json.dumps(options, sort_keys=True, default=str)
 
 
-def _check_spans(outline: Outline, text: str, answers: list[int], spans: list[Span]) -> None:
+def _check_spans(outline: Outline, text: str, answers: dict[int, Span]) -> None:
     """Each turn that was found in the rendered outline holds its own words, and no others."""
     words: dict[int, set[str]] = {answer: set() for answer in answers}
     for word in WORD.findall(text):
         if word in outline.labels:
             words.get(outline.labels[word].message, set()).add(word)
-    for answer, (start, stop) in zip(answers, spans, strict=True):
+    for answer, (start, stop) in answers.items():
         if set(WORD.findall(text, start, stop)) != words[answer]:
             raise cannot_find()
 

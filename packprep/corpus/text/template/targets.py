@@ -20,6 +20,14 @@ class SampleText:
     turn_weights: tuple[tuple[Span, float], ...] = ()
     images: tuple[Any, ...] = ()
 
+    def spans(self) -> list[Span]:
+        """Those whose tokens must be known. Empty ones have none."""
+        if not self.targets and not self.turn_weights:
+            return []
+        found = [*(self.targets or ()), *self.words_kept_out()]
+        found += [span for span, _ in self.turn_weights]
+        return [span for span in found if span[0] < span[1]]
+
     def words_kept_out(self) -> list[Span]:
         """`off` without its outer white space: a word's token holds the space before it."""
         spans = []

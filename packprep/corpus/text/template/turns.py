@@ -85,16 +85,23 @@ class TurnFinder:
 
     def spans(self, chat: Rendering, turns: list[int]) -> list[Span]:
         """Each turn from the end of the generation prompt to the end of its end-of-turn token."""
+        pairs = zip(turns, self.whole_spans(chat, turns), strict=True)
+        return [self.without_prefill(chat, turn, span) for turn, span in pairs]
+
+    def whole_spans(self, chat: Rendering, turns: list[int]) -> list[Span]:
+        """The same from the end of each turn's header."""
         spans = _between(self._contexts(chat, turns), chat.text)
-        if spans is None:
-            if len(turns) == 1:
-                raise cannot_find()
-            return [self.spans(chat, [turn])[0] for turn in turns]
-        for number, (turn, (start, stop)) in enumerate(zip(turns, spans, strict=True)):
-            _, prefill = self._opening(_follows_tool(chat.messages, turn))
-            if prefill:  # the model is given this, and does not write it
-                spans[number] = start + len(_common([prefill, chat.text[start:stop]])), stop
-        return spans
+        if spans is not None:
+            return spans
+        if len(turns) == 1:
+            raise cannot_find()
+        return [self.whole_spans(chat, [turn])[0] for turn in turns]
+
+    def without_prefill(self, chat: Rendering, turn: int, span: Span) -> Span:
+        """The model is given what the generation prompt has, and does not write it."""
+        start, stop = span
+        _, prefill = self._opening(_follows_tool(chat.messages, turn))
+        return (start + len(_common([prefill, chat.text[start:stop]])), stop) if prefill else span
 
     def _contexts(self, chat: Rendering, turns: list[int]) -> list[str]:
         """What the template writes before, between and after these turns."""
