@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,7 @@ MARKED = (
 
 
 def run_packprep(kind: str, name: str, folder: Path) -> float:
-    from packprep.cli import main
-    from transformers import AutoTokenizer  # noqa: F401
+    main = import_module("packprep.cli").main    from transformers import AutoTokenizer  # noqa: F401
 
     import packprep.build  # noqa: F401
 

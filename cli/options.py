@@ -18,7 +18,7 @@ from packprep.settings.grid import Sync
 from packprep.settings.layers import Settings, override
 from packprep.settings.plan_fields import BlendBy, LossMean, Overlong
 from packprep.settings.presets import read_preset
-from packprep.settings.scan_config import OnError, Quoting, Targets, Turns
+from packprep.settings.scan_config import IdType, OnError, Quoting, Targets, Turns
 from packprep.settings.settings_file import read_settings, setting_name
 
 if TYPE_CHECKING:
@@ -163,6 +163,8 @@ SECTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
     "Corpus": {
         "column": (str, "The column of token ids, or of text.", "found by its name"),
         "append_eos": (int, "Add this token id to samples that do not end in it.", "add none"),
+        "eos_id": (int, "Read flat .npy and .bin arrays, whose samples end at this id.", "none"),
+        "id_type": (IdType, "The type of a flat array's ids.", "its header's"),
         "keep_columns": (str, "Carry this per-token column to the reader; repeatable.", "none"),
         "tokenizer": (str, "Tokenize text or chats with it: a hub name or a folder.", "none"),
         "chat_template": (str, "A Jinja file, or its text.", "the tokenizer's"),

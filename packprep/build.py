@@ -237,7 +237,7 @@ def _check_targets(corpus: Corpus, counts: Counts) -> None:
 
 def _seeks_are_cheap(corpus: Corpus, pool: Workers) -> bool:
     """Whether the tokens lie on a disk, and one machine's cache holds them."""
-    if pool.executor or len(corpus.files) > MAPPED_FILES:
+    if pool.executor or sum(not part.follows for part in corpus.parts) > MAPPED_FILES:
         return False
     size = 0
     for file, part in zip(corpus.files, corpus.parts, strict=True):

@@ -16,7 +16,7 @@ from packprep.corpus.formats import dataset
 from packprep.corpus.formats.id_bundles import BundleRows, join_sides
 from packprep.corpus.formats.lengths import line_of_sample, read_npy, read_text
 from packprep.corpus.formats.records import Batch, TextRows
-from packprep.corpus.formats.registry import FORMATS, parts_of
+from packprep.corpus.formats.registry import BARE, FORMATS, parts_of
 from packprep.corpus.reading import IDS, LeftOut, Reading
 from packprep.corpus.samples import IF_LENGTHS, RawRows, Samples, clean_or_skip
 from packprep.errors import ConfigError, CorpusError, PackprepError, RowError
@@ -100,14 +100,17 @@ def _check_settings(inputs: list[Input], settings: ScanConfig) -> None:
     formats = {given.format for given in inputs}
     if settings.quoting != "auto" and not formats & {"csv", "store"}:
         raise ConfigError("--quoting has no effect without a CSV or TSV file. Leave it out.")
-    if settings.column and all(given.format == "megatron" for given in inputs):
-        raise ConfigError("A Megatron .bin file has no columns. Leave --column out.")
+    if settings.eos_id is not None and not formats & {"flat", "store"}:
+        raise ConfigError(
+            "--eos-id parts only flat arrays: a .npy, or a .bin that has no .idx. Leave it out. "
+            "To end each sample with an EOS, pass --append-eos."
+        )
+    if settings.column and formats <= BARE:
+        raise ConfigError(f"{inputs[0].name}: this file has no columns. Leave --column out.")
     for given in inputs:
-        if given.format == "megatron" and settings.keep_columns:
-            raise ConfigError(
-                f"{given.name}: a Megatron pair has no columns. Leave --keep-column out."
-            )
-        if given.format in ("megatron", "plain") and settings.bundle_by:
+        if given.format in BARE and settings.keep_columns:
+            raise ConfigError(f"{given.name}: this file has no columns. Leave --keep-column out.")
+        if given.format in (*BARE, "plain") and settings.bundle_by:
             raise ConfigError(f"{given.name}: this file has no columns. Leave --bundle-by out.")
         if given.format == "plain" and not settings.tokenizer:
             raise CorpusError(f"{given.name}: plain text needs --tokenizer. Add it.{IF_LENGTHS}")
@@ -150,7 +153,7 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
 def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Sequence[int]]]:
     """Two batches of text overlap, so that the tokenizer's threads never wait for Python."""
     encoder = None
-    if settings.tokenizer and given.format != "megatron":
+    if settings.tokenizer and given.format not in BARE:
         from packprep.corpus.encoders import load_encoder
 
         is_local = isinstance(given.origin, Path) and not is_remote(given.origin)
@@ -212,5 +215,5 @@ def _tokenized(batch: TextRows, encoder: "Encoder") -> Samples:
 
 
 def _place(format: str, row: int, line: int | None) -> str:
-    unit = "document" if format == "megatron" else "row"
+    unit = "document" if format in BARE else "row"
     return f"line {line}" if line else f"{unit} {row} (counted from 0)"

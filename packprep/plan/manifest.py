@@ -241,6 +241,11 @@ class Manifest:
     @property
     def format_version(self) -> int:
         is_plain = not (self.stage or self.is_weighted or self.bundles or self.images)
+        # Release 0.2 could not find these tokens.
+        if self.settings.index_only and any(
+            f.probe and f.format == "datatrove" for f in self.files
+        ):
+            is_plain = False
         return PLAIN_VERSION if is_plain else FORMAT_VERSION
 
     @property
@@ -258,8 +263,9 @@ class Manifest:
 
     def to_text(self) -> str:
         stored: dict[str, Any] = {"format_version": self.format_version}
-        for name, value in asdict(replace(self, reading=None)).items():
+        for name, value in asdict(replace(self, reading=None, files=[])).items():
             stored[_STORED_NAMES.get(name, name)] = value
+        stored[_STORED_NAMES["files"]] = list(map(vars, self.files))  # far quicker than asdict
         if self.format_version == PLAIN_VERSION:
             del stored["stage"], stored["has_row_weights"], stored["bundles"], stored["images"]
         stored |= split_later(self.settings.to_json())
@@ -401,7 +407,8 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
         yield "its plan_id is not a hash"
     parts_with_counts: list[Any] = [counts, *manifest.files, *manifest.sources]
     for part in parts_with_counts:
-        for name, value in asdict(part).items():
+        for name in part.__dataclass_fields__:
+            value = getattr(part, name)
             if isinstance(value, int) and value < 0:
                 yield "it has a negative count"
             if (isinstance(value, int) and value >= 2**63) or "\0" in str(value):

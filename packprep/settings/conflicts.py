@@ -182,6 +182,7 @@ def _idle(config: PlanFields) -> Iterator[str]:
         "--holdout": config.holdout is not None,
         "--column": config.column is not None,
         "--append-eos": config.append_eos is not None,
+        "--eos-id": config.eos_id is not None,
         "--index-only": config.index_only,
         "--tokenizer": config.tokenizer is not None,
         "--keep-column": bool(config.keep_columns),

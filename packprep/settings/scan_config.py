@@ -13,13 +13,14 @@ Targets = Literal["assistant", "all"]
 OnError = Literal["stop", "skip"]
 Quoting = Literal["auto", "csv", "none"]
 Turns = Literal["each", "last", "all"]
+IdType = Literal["uint16", "uint32"]
 
 INT32_MAX = 2**31 - 1
 TEXT_SETTINGS = "chat_template", "trust_remote_code", "reference_tokenizer", "targets", "turns"
 IMAGE_SETTINGS = "processor", "image_root", "min_pixels", "max_pixels"
 # Files name these only where they are set, so that a corpus without them keeps its keys and ids.
 RARE_SETTINGS = (
-    *("turns", "bundle_by", "share_prefixes", "reference_tokenizer"),
+    *("turns", "bundle_by", "share_prefixes", "reference_tokenizer", "eos_id", "id_type"),
     *(*IMAGE_SETTINGS, "max_images_per_pack", "encoder_scale"),
 )
 # Earlier releases refuse a file whose `settings` has these, so manifests hold them beside it.
@@ -52,6 +53,8 @@ class ScanConfig:
     min_pixels: int | None = None
     max_pixels: int | None = None
     reference_tokenizer: bool = False  # whether to do without the fast engine
+    eos_id: int | None = None  # where the samples of a flat array end
+    id_type: IdType | None = None  # of a flat array that has no header
 
     def __post_init__(self) -> None:
         self._check_scan_values()
@@ -69,8 +72,9 @@ class ScanConfig:
 
     def _check_scan_values(self) -> None:
         """Check each field, and store it as a plain value so that equal settings hash alike."""
-        if self.append_eos is not None:
-            self._check_whole("append_eos", 0, INT32_MAX)
+        for name in "append_eos", "eos_id":
+            if getattr(self, name) is not None:
+                self._check_whole(name, 0, INT32_MAX)
         for name in "min_pixels", "max_pixels":
             if getattr(self, name) is not None:
                 self._check_whole(name, 1, INT32_MAX)
@@ -97,6 +101,8 @@ class ScanConfig:
         self._check_choice("quoting", Quoting)
         if self.turns is not None:
             self._check_choice("turns", Turns)
+        if self.id_type is not None:
+            self._check_choice("id_type", IdType)
 
     def _check_names(self, name: str, wanted: str) -> None:
         """One name may stand for a list of one."""
@@ -129,7 +135,11 @@ def folded(name: object) -> str:
 
 
 def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value or name not in RARE_SETTINGS}
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in RARE_SETTINGS or not (value is None or value is False)
+    }
 
 
 def split_later(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -172,6 +182,8 @@ def scan_conflicts(config: ScanConfig) -> Iterator[str]:
         if not has_text and getattr(config, name) != getattr(type(config), name):
             yield f"{flag(name)} has no effect without --tokenizer. Add that, or leave it out."
     yield from _processor_conflicts(config)
+    if config.id_type and config.eos_id is None:
+        yield "--id-type has no effect without --eos-id. Add that, or leave it out."
     if has_text and config.keep_columns:
         yield (
             "--keep-column needs one value per token, so it cannot go with --tokenizer. "

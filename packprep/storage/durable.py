@@ -48,8 +48,8 @@ def start_writing_out(file: BinaryIO, before: int) -> None:
             os.posix_fadvise(file.fileno(), 0, filled, os.POSIX_FADV_DONTNEED)
 
 
-def write_record(path: Path, fields: dict[str, Any]) -> None:
-    with creating(path) as file:
+def write_record(path: Path, fields: dict[str, Any], sync: bool = True) -> None:
+    with creating(path, sync) as file:
         file.write(record_text(fields).encode())
 
 

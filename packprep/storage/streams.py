@@ -31,8 +31,10 @@ def open_stream(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with open_file(path) as file:
             codec = _codec(file, path)
-            content: Any = pa.CompressedInputStream(file, codec) if codec else file
-            with io.BufferedReader(content, _BUFFER) as stream:
+            if not codec:
+                yield cast(io.BufferedReader, file)
+                return
+            with io.BufferedReader(pa.CompressedInputStream(file, codec), _BUFFER) as stream:
                 yield stream
     except (OSError, pa.ArrowException) as error:
         if codec and re.search("compress|zlib|zstd", str(error).replace(str(path), ""), re.I):

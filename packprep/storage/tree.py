@@ -1,6 +1,7 @@
 """Folders and globs, on a local disk or in object storage."""
 
 import glob
+import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -8,21 +9,27 @@ from packprep.storage.files import is_remote, remotely
 
 
 class Tree:
-    """It remembers what a remote listing said, which saves several requests for each file."""
+    """It remembers what a listing said, which saves several requests for each file."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, str | None] = {}
 
     def is_file(self, path: Path) -> bool:
-        return self._kind(path) == "file" if is_remote(path) else path.is_file()
+        return self._kind(path) == "file"
 
     def is_dir(self, path: Path) -> bool:
-        return self._kind(path) == "directory" if is_remote(path) else path.is_dir()
+        return self._kind(path) == "directory"
 
     def entries(self, folder: Path) -> list[Path]:
         """In name order."""
         if not is_remote(folder):
-            return sorted(folder.iterdir())
+            with os.scandir(folder) as listing:
+                found = sorted(listing, key=lambda entry: entry.name)
+            paths = [folder / entry.name for entry in found]
+            for path, entry in zip(paths, found, strict=True):
+                if entry.is_file(follow_symlinks=False):
+                    self._kinds[str(path)] = "file"
+            return paths
         name: str = folder.path  # type: ignore[attr-defined]
         infos = remotely(folder, lambda fs, key: fs.ls(key, detail=True))
         # Some tools store an empty object under the name of the folder itself.
@@ -41,9 +48,13 @@ class Tree:
         return sorted({path for path, _ in found}, key=lambda path: tuple(path.parts))
 
     def _kind(self, path: Path) -> str | None:
-        if str(path) not in self._kinds:
-            try:
-                self._kinds[str(path)] = remotely(path, lambda fs, key: fs.info(key))["type"]
-            except FileNotFoundError:
-                self._kinds[str(path)] = None
-        return self._kinds[str(path)]
+        name = str(path)
+        if name in self._kinds:
+            return self._kinds[name]
+        if not is_remote(path):
+            return "file" if path.is_file() else "directory" if path.is_dir() else None
+        try:
+            self._kinds[name] = remotely(path, lambda fs, key: fs.info(key))["type"]
+        except FileNotFoundError:
+            self._kinds[name] = None
+        return self._kinds[name]

@@ -13,7 +13,7 @@ from support.rewriting import CHANGES, HARMFUL, MARK, ROWS, cut, outcomes, overw
 
 from packprep import CorpusError, PlanConfig, build, make_plan, make_store
 from packprep.corpus import inputs
-from packprep.corpus.formats import arrow_files, lengths, megatron
+from packprep.corpus.formats import arrow_files, lengths
 from packprep.plan import shard_task, shuffle, writer
 
 CONFIG = PlanConfig(seq_len=64, global_batch_size=4)
@@ -36,7 +36,7 @@ CASES += ["plan scanning data.parquet cut", "plan scanning stream.arrow cut"]
 def warm_up():
     writer.SHARD_SIZE = 6000
     writer.BATCH_SIZE = 900
-    megatron.SCAN_TOKENS = arrow_files.SCAN_TOKENS = shuffle.SPILL_TOKENS = 3000
+    arrow_files.SCAN_TOKENS = shuffle.SPILL_TOKENS = 3000
     make_plan(write_arrow("data.arrow", ROWS), "plan", CONFIG, workers=1)
 
 

@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from packprep.corpus.discovery.companions import join_companions
 from packprep.corpus.discovery.hub import hub_files
 from packprep.corpus.discovery.splits import refuse_mixed_splits, warn_of_named_splits
 from packprep.corpus.discovery.strays import find_strays
-from packprep.corpus.formats.registry import LENGTH_FORMATS, format_by_name, known_endings, parts_of
+from packprep.corpus.formats.flat import NEEDS_EOS
+from packprep.corpus.formats.registry import LENGTH_FORMATS, format_by_name, known_endings
 from packprep.corpus.reading import LeftOut
-from packprep.corpus.samples import IF_LENGTHS
 from packprep.corpus.token_store.manifest import is_unfinished_store
 from packprep.errors import CorpusError
 from packprep.settings.scan_config import ScanConfig
@@ -61,15 +62,16 @@ class Search:
         self.tree = Tree()
         self.left_out: list[LeftOut] = []
         self._warnings: Counter[str] = Counter()
+        self._reads_flat = settings is not None and settings.eos_id is not None
 
     def find(self, sources: dict[int, Any]) -> list[tuple[Path, str, int]]:
         """Each file with its format and the number of its source.
 
-        A Megatron pair is listed once, by its `.idx`. A token store has the format "store".
+        Files that belong together are listed once. A token store has the format "store".
         """
         files = [(file, n) for n, source in sources.items() for file in self._files_of(source)]
         if not self.lengths:
-            files = list(_pair_up(files, self.tree))
+            files = list(join_companions(files, self.tree, self._reads_flat))
         seen: set[object] = set()
         for file, _ in files:
             if not self.tree.is_file(file):  # a broken link, or listed by a saved dataset
@@ -79,8 +81,9 @@ class Search:
         if self.settings:
             warn_of_named_splits([file for file, _ in files])
         # A file that a folder left out may be named beside it.
-        read = {str(part) for file, _ in files for part in (file, file.parent)}
-        self.left_out = [entry for entry in self.left_out if entry.path not in read]
+        if self.left_out:
+            read = {str(part) for file, _ in files for part in (file, file.parent)}
+            self.left_out = [entry for entry in self.left_out if entry.path not in read]
         find_format = _length_format if self.lengths else _format
         return [(file, find_format(file), number) for file, number in files]
 
@@ -177,6 +180,10 @@ class Search:
             self._pass_over(entry, "it is a tool's marker.")
         elif not is_folder and not form:
             self._leave_out(entry, f"its format is not known. {known_endings(self.lengths)}")
+        elif not is_folder and form == "flat" and not self._reads_flat:
+            self._leave_out(entry, f"it is an array. {NEEDS_EOS}")
+        elif self._reads_flat and _describes_array(entry, tree):
+            self._pass_over(entry, "it lists the documents of the array beside it.")
         elif is_folder and name.startswith("_"):
             self._leave_out(entry, "a folder whose name starts with _ holds a tool's own files.")
         elif name.startswith("cache-") and tree.is_file(entry.with_name(_INFO)):
@@ -224,7 +231,10 @@ def _identity(path: Path) -> object:
     """The same for every name and link of one file."""
     if is_remote(path):
         return str(path)
-    stat = path.stat() if path.exists() else path.lstat()
+    try:
+        stat = path.stat()
+    except OSError:  # a broken link
+        stat = path.lstat()
     return (stat.st_dev, stat.st_ino) if stat.st_ino else path.resolve()
 
 
@@ -249,23 +259,14 @@ def _listed(path: Path, key: str) -> list[str]:
         raise CorpusError(f"{path}: it has no readable {key!r}. Save the dataset again.") from None
 
 
-def _pair_up(files: list[tuple[Path, int]], tree: Tree) -> Iterator[tuple[Path, int]]:
-    """Let the `.idx` stand for a Megatron pair, whichever halves of it were found."""
-    named = {file for file, _ in files}
-    for file, number in files:
-        if file.suffix not in (".bin", ".idx"):
-            yield file, number
-            continue
-        index = file.with_suffix(".idx")
-        for half in parts_of(index, "megatron"):
-            if not tree.is_file(half):
-                raise CorpusError(f"{half}: no such file, and {file.name} needs it. Restore it.")
-        if file == index or index not in named:
-            yield index, number
+def _describes_array(file: Path, tree: Tree) -> bool:
+    """OLMo has part-0.csv.gz beside part-0.npy."""
+    name = file.name
+    return name.endswith(".csv.gz") and tree.is_file(file.with_name(name[: -len("csv.gz")] + "npy"))
 
 
 def _length_format(file: Path) -> str:
-    if format_by_name(file) not in (None, "csv", "plain"):
+    if format_by_name(file) not in (None, "csv", "plain", "flat"):
         raise CorpusError(
             f"{file}: --lengths reads a .npy or a text file of lengths. "
             "Leave --lengths out to plan a tokenized corpus."
@@ -274,8 +275,9 @@ def _length_format(file: Path) -> str:
 
 
 def _format(file: Path) -> str:
+    if file.suffix == ".bin":  # its .idx would stand for it
+        return "flat"
     form = "store" if file.name == STORE else format_by_name(file)
     if form:
         return form
-    hint = IF_LENGTHS if file.suffix.lower() in LENGTH_FORMATS else ""
-    raise CorpusError(f"{file}: its format is not known. {known_endings(False)}{hint}")
+    raise CorpusError(f"{file}: its format is not known. {known_endings(False)}")

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from packprep.errors import CorpusError
@@ -21,7 +22,11 @@ _log = logging.getLogger("packprep")
 
 def splits_of(names: Sequence[str]) -> tuple[str, ...]:
     """Those that the names of a file and of its folders speak of."""
-    words = " ".join(_WORD.findall("/".join(names))).lower()
+    return _splits_in(" ".join(_WORD.findall("/".join(names))).lower())
+
+
+@lru_cache(maxsize=1024)  # most files' names differ only in their numbers
+def _splits_in(words: str) -> tuple[str, ...]:
     patterns = ((split, rf"\b({known})(s|set|split|data)?\b") for split, known in _SPLITS.items())
     return tuple(split for split, pattern in patterns if re.search(pattern, words))
 

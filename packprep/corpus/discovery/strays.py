@@ -1,6 +1,7 @@
 """The files of a folder that are no part of its corpus, although their format is known."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,8 +37,8 @@ def find_strays(files: list[Path], settings: ScanConfig | None) -> Iterator[Left
         if reason:
             yield LeftOut(str(file), f"{reason} Name it, to read it.")
             continue
-        other = by_stem.setdefault(str(unpacked(file).with_suffix("")), file)
-        if format_by_name(other) != format_by_name(file):
+        other = by_stem.setdefault(os.path.splitext(unpacked(file))[0], file)
+        if other is not file and format_by_name(other) != format_by_name(file):
             _log.warning(f"{other} and {file} are both read. If one is a copy, pass only one.")
 
 
@@ -50,6 +51,8 @@ def _doubt(file: Path, reads_text: bool) -> tuple[int, bool]:
 def _why_stray(file: Path, reads_text: bool, settings: ScanConfig | None) -> str | None:
     """Why a file is not read, where others are more likely to be the corpus."""
     form = format_by_name(file)
+    if form == "datatrove":
+        return "it may be the other files once more, as tokens."
     if form != "plain":
         if form and settings and _holds_samples(file, form, settings):
             return None

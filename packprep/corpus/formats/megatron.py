@@ -11,16 +11,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from packprep.corpus.changes import corpus_changed
-from packprep.corpus.formats.arrow_files import SCAN_TOKENS
-from packprep.corpus.mapped import MappedColumn, MappedFile
-from packprep.corpus.samples import MAX_TOKENS, TOKENS, RawRows, too_long
+from packprep.corpus.formats.back_to_back import Column, Layout, map_layout, read_layout
+from packprep.corpus.mapped import MappedFile
+from packprep.corpus.samples import TOKENS, RawRows
 from packprep.errors import CorpusError
-from packprep.ragged import bounds_of, runs
+from packprep.ragged import bounds_of
 from packprep.settings.scan_config import ScanConfig
-from packprep.storage.files import read_whole
-from packprep.storage.guarded import GuardedFiles
-from packprep.storage.streams import open_bytes
+from packprep.storage.files import file_size, read_whole
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, document bounds
 _MAGIC = b"MMIDIDX\0\0"
@@ -37,38 +34,24 @@ _TOKEN_TYPES = {
 
 
 def read_megatron(path: Path, settings: ScanConfig) -> Iterator[RawRows]:
-    kind, bounds = parse_index(read_whole(path), path)
-    data = path.with_suffix(".bin")
-    dtype = np.dtype(kind.to_pandas_dtype())
-    with open_bytes(data) as file:
-        _check_size(path, file.size(), int(bounds[-1]) * kind.byte_width)
-        for start, stop in runs(bounds, SCAN_TOKENS):
-            rows = bounds[start : stop + 1] - bounds[start]
-            if rows[-1] > MAX_TOKENS:  # such a document stands alone in its run
-                yield RawRows({TOKENS: np.empty(0, dtype)}, rows * 0, {0: too_long(rows[-1])})
-                continue
-            file.seek(int(bounds[start]) * dtype.itemsize)
-            size = int(rows[-1]) * dtype.itemsize
-            tokens = file.read_buffer(size)
-            if tokens.size != size:
-                raise corpus_changed(data)
-            yield RawRows({TOKENS: np.frombuffer(tokens, dtype)}, rows)
+    return read_layout(_layout(path))
 
 
 def map_megatron(path: Path, settings: ScanConfig) -> MappedFile:
+    return map_layout(path, _layout(path), settings)
+
+
+def _layout(path: Path) -> Layout:
     kind, bounds = parse_index(read_whole(path), path)
-    file = GuardedFiles.open(path.with_suffix(".bin"))
-    _check_size(path, file.size, int(bounds[-1]) * kind.byte_width)
-    columns = {TOKENS: MappedColumn(file, kind, bounds[:-1])}
-    return MappedFile(path, columns, np.diff(bounds), settings.append_eos)
-
-
-def _check_size(path: Path, size: int, wanted: int) -> None:
+    data = path.with_suffix(".bin")
+    size = file_size(data)
+    wanted = int(bounds[-1]) * kind.byte_width
     if size != wanted:
         raise CorpusError(
-            f"{path.with_suffix('.bin')}: it has {size:,} bytes, but {path.name} describes "
-            f"{wanted:,}. It is cut off, or belongs to another index. Copy or write the pair again."
+            f"{data}: it has {size:,} bytes, but {path.name} describes {wanted:,}. It is cut off, "
+            "or belongs to another index. Copy or write the pair again."
         )
+    return Layout({TOKENS: Column(data, kind)}, bounds)
 
 
 def parse_index(index: pa.Buffer, path: object) -> tuple[pa.DataType, np.ndarray]:

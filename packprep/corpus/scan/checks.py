@@ -43,7 +43,10 @@ def check_sources(prepared: PreparedScan[PlanConfig]) -> None:
         )
     if prepared.config.index_only:
         for given in prepared.inputs:
-            if isinstance(given, Input) and not may_be_mapped(given, prepared.encoder):
+            if not isinstance(given, Input):
+                continue
+            # Every rank would have to read all of a flat array, to find its samples.
+            if given.format == "flat" or not may_be_mapped(given, prepared.encoder):
                 raise no_random_access(given)
 
 

@@ -42,6 +42,7 @@ class ScannedFile:
     place: Path | None = None  # of its entry; None if the file is read where it is
     recipe: Recipe | None = None  # of an entry that this scan answers for
     reused: bool = False
+    follows: bool = False  # whether its samples follow the previous file's, in one entry
 
     @property
     def rows(self) -> int:
@@ -59,6 +60,7 @@ class ScanTask:
     folder: Path | None  # for entries; None if only lengths are wanted
     in_place: bool  # whether a file with random access needs no entry
     index_only: bool
+    sync: bool = False  # whether each entry must be on the disk before the scan goes on
     report: Callable[[int], None] | None = None  # gets the tokens read, for the progress bar
 
     def __call__(self, given: Input | StoredInput) -> ScannedFile:
@@ -85,7 +87,7 @@ class ScanTask:
 
     def _measure(self, given: Input, stamps: Stamps, in_place: bool) -> ScannedFile:
         reading = Reading()
-        found = take_in(self._read(given, reading, in_place), None)
+        found = take_in(self.read(given, reading, in_place), None)
         watch = self._watch_samples(given, stamps, found.entry.fingerprint)
         watch.check()
         return ScannedFile(*found, [watch], reading)
@@ -111,8 +113,8 @@ class ScanTask:
 
         place = folder / recipe.key
         reading = Reading()
-        found = take_in(self._read(given, reading), place, check_unchanged)
-        write_notes(folder, recipe.key, place.name, reading)
+        found = take_in(self.read(given, reading), place, check_unchanged, self.sync)
+        write_notes(folder, recipe.key, place.name, reading, self.sync)
         return ScannedFile(*found, [*watches, watch_entry(place)], reading, place, recipe)
 
     def _watch_samples(self, given: Input, stamps: Stamps, fingerprint: str) -> Watch:
@@ -123,7 +125,7 @@ class ScanTask:
             return False
         return MAPPERS[given.format](given.origin, self.settings) is not None
 
-    def _read(self, given: Input, reading: Reading, in_place: bool = False) -> Iterator[Samples]:
+    def read(self, given: Input, reading: Reading, in_place: bool = False) -> Iterator[Samples]:
         self._check_encoder(given)
         for samples in read_samples(given, self.settings):
             if in_place and samples.has_other_mask:
@@ -190,7 +192,7 @@ def may_be_mapped(given: Input, encoder: str | None) -> bool:
 def no_random_access(given: Input) -> ConfigError:
     return ConfigError(
         f"{given.name}: --index-only needs random access, which only token stores have, and token "
-        "ids on a disk in uncompressed Arrow files, folders from save_to_disk or Megatron pairs, "
-        "if their masks have the usual names. Make a store with `packprep scan`, or leave "
-        "--index-only out."
+        "ids on a disk in uncompressed Arrow files, folders from save_to_disk, Megatron pairs or "
+        "datatrove's files, if their masks have the usual names. Make a store with `packprep "
+        "scan`, or leave --index-only out."
     )

@@ -1,5 +1,6 @@
 """Scan a corpus into a token store, and keep the entries that index-only plans point at."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from packprep.corpus.token_store.manifest import (
 from packprep.corpus.token_store.recipes import write_notes
 from packprep.errors import ConfigError, CorpusError
 from packprep.settings.scan_config import ScanConfig
-from packprep.storage.files import retrying
+from packprep.storage.files import is_remote, retrying
 from packprep.storage.names import ENTRIES, STORE
 from packprep.tasks.workers import Workers
+
+_MANY_FILES = 256
 
 
 def scan_into_store(
@@ -34,7 +37,11 @@ def scan_into_store(
             )
         paths.add(recorded_path(given))
     with filling(folder, paths, force) as claim:
-        corpus = scan(prepared, claim.folder / ENTRIES, workers)
+        # One sync of the whole disk is far quicker than four for each of very many files.
+        syncs_once = len(paths) >= _MANY_FILES and not workers.executor
+        corpus = scan(prepared, claim.folder / ENTRIES, workers, sync=not syncs_once)
+        if syncs_once and not is_remote(claim.folder):
+            os.sync()
         corpus.check_unchanged()
         recipes = [part.recipe for part in corpus.parts if part.recipe]
         store = TokenStore(

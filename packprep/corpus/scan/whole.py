@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from packprep.corpus.reading import CorpusFile, LeftOut, Reading
 from packprep.corpus.samples import WEIGHT
 from packprep.corpus.scan.one_file import ScannedFile, ScanTask, scan_lengths_file
 from packprep.corpus.scan.prepare import PreparedScan, StoredInput, portable
+from packprep.corpus.scan.small_files import Group, in_groups, scan_group
 from packprep.corpus.token_store.entries import open_entry
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of, row_of, row_sums
@@ -108,15 +110,21 @@ def scan(
     workers: Workers,
     in_place: bool = False,
     index_only: bool = False,
+    sync: bool = False,
 ) -> Corpus:
-    """Entries go to `folder`, which must outlive the result. With none, the scan only measures."""
+    """Entries go to `folder`, which must outlive the result. With none, the scan only measures.
+
+    With `in_place` they serve one plan alone, so a file may have none, or share one with others.
+    """
     inputs: list[Any] = prepared.inputs
     settings = portable(prepared.config)
     if prepared.lengths:
         parts = list(workers.local().map(scan_lengths_file, inputs))
     else:
-        task = ScanTask(settings, prepared.encoder, folder, in_place, index_only)
-        parts = _run(task, inputs, workers)
+        task = ScanTask(settings, prepared.encoder, folder, in_place, index_only, sync)
+        may_group = in_place and not index_only and not settings.processor
+        groups = in_groups(inputs) if may_group else [[given] for given in inputs]
+        parts = _run(task, groups, workers)
     probed_files = len(inputs) if index_only else 0
     files = [_listed(given, part, probed_files) for given, part in zip(inputs, parts, strict=True)]
     if not any(file.tokens for file in files):
@@ -124,7 +132,8 @@ def scan(
 
     tally: Counter[str] = Counter()
     reading = Reading()
-    for part in parts:
+    heads = [number for number, part in enumerate(parts) if not part.follows]
+    for part in map(parts.__getitem__, heads):
         tally += Counter(part.entry.tally)
         tally += Counter(skipped_rows=len(part.entry.skipped))
         if part.reading:
@@ -137,10 +146,11 @@ def scan(
         bundling = None
     tokens = None
     if folder and not prepared.lengths:
-        openers = [_opener(*pair, settings) for pair in zip(inputs, parts, strict=True)]
-        watches = [part.watches[-1] for part in parts]
+        openers = [_opener(inputs[head], parts[head], settings) for head in heads]
+        watches = [parts[head].watches[-1] for head in heads]
+        counts = np.add.reduceat([len(part.lengths) for part in parts], heads).tolist()
         kept = len(settings.keep_columns) + _any_weights(parts)
-        tokens = MappedCorpus(openers, [len(part.lengths) for part in parts], kept, watches)
+        tokens = MappedCorpus(openers, counts, kept, watches)
     return Corpus(
         prepared=prepared,
         parts=[replace(p, lengths=p.lengths[:0].copy(), bundling=None, images=None) for p in parts],
@@ -175,15 +185,17 @@ def recorded_path(given: Input) -> str:
     return str(given.origin.absolute()) if isinstance(given.origin, Path) else given.name
 
 
-def _run(task: ScanTask, inputs: list[Input | StoredInput], workers: Workers) -> list[ScannedFile]:
+def _run(task: ScanTask, groups: list[Group], workers: Workers) -> list[ScannedFile]:
     """On the cluster if there is one, unless a dataset is already in this process's memory."""
+    inputs = list(chain.from_iterable(groups))
     has_dataset = any(isinstance(given, Input) and given.format == "dataset" for given in inputs)
     if workers.executor and not has_dataset:
         with progress("Scanning", "files", len(inputs)) as advance:
             parts = []
-            for part in workers.map(task, map(_from_anywhere, inputs)):
-                parts.append(part)
-                advance(1)
+            anywhere = (list(map(_from_anywhere, group)) for group in groups)
+            for scanned in workers.map(partial(scan_group, task), anywhere):
+                parts += scanned
+                advance(len(scanned))
             return parts
     stop = Event()
     with progress("Scanning", "tokens") as advance:
@@ -193,7 +205,8 @@ def _run(task: ScanTask, inputs: list[Input | StoredInput], workers: Workers) ->
                 raise CancelledError
             advance(tokens)
 
-        return list(workers.local().map(replace(task, report=report), inputs, stop))
+        work = partial(scan_group, replace(task, report=report))
+        return list(chain.from_iterable(workers.local().map(work, groups, stop)))
 
 
 def _from_anywhere(given: Any) -> Any:

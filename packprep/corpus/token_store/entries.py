@@ -58,11 +58,15 @@ class Contents(NamedTuple):
 
 
 def take_in(
-    batches: Iterable[Samples], place: Path | None, check: Callable[[str], object] | None = None
+    batches: Iterable[Samples],
+    place: Path | None,
+    check: Callable[[str], object] | None = None,
+    sync: bool = False,
 ) -> Contents:
     """Measure the samples, and store them if there is a place.
 
-    `check` gets their fingerprint, and may raise before any file takes its name.
+    `check` gets their fingerprint, and may raise before any file takes its name. Without `sync`, a
+    power cut may leave a damaged entry, which its hashes then show.
     """
     lengths = [np.empty(0, np.int64)]
     skipped: list[tuple[int, str]] = []
@@ -72,7 +76,7 @@ def take_in(
     tables = []
     count = 0
     with ExitStack() as stack:
-        columns = _Columns(place, stack)
+        columns = _Columns(place, stack, sync)
         for samples in batches:
             lengths.append(np.diff(samples.bounds))
             bundlings.append(samples.bundling or samples.rows)
@@ -107,14 +111,15 @@ def take_in(
         skipped=skipped,
     )
     if place:
-        write_record(_file(place, _RECORD), msgspec.to_builtins(entry))
+        write_record(_file(place, _RECORD), msgspec.to_builtins(entry), sync)
     return Contents(entry, all_lengths, bundling, images)
 
 
 class _Columns:
     """Hashes each column, and writes it if there is a place."""
 
-    def __init__(self, place: Path | None, stack: ExitStack) -> None:
+    def __init__(self, place: Path | None, stack: ExitStack, sync: bool) -> None:
+        self._sync = sync
         self._place = place
         self._stack = stack
         self._tokens = 0
@@ -130,7 +135,8 @@ class _Columns:
         self.hashes.setdefault(name, xxhash.xxh3_128()).update(data)
         if self._place:
             if name not in self._files:
-                self._files[name] = self._stack.enter_context(creating(_file(self._place, name)))
+                path = _file(self._place, name)
+                self._files[name] = self._stack.enter_context(creating(path, self._sync))
             self._files[name].write(data)
 
     def add_samples(self, samples: Samples) -> None:
@@ -182,6 +188,14 @@ class _Columns:
     def _add_ones(self, name: str, count: int, kind: type) -> None:
         for start in range(0, count, _BLOCK):
             self.add(name, np.ones(min(_BLOCK, count - start), kind))
+
+
+def fingerprint_of_plain(lengths: np.ndarray, ids: np.ndarray, is_target: np.ndarray | None) -> str:
+    """What `take_in` gives for samples without extras, bundles or images, in far less time."""
+    digest = xxhash.xxh3_128(lengths.data)
+    digest.update(xxhash.xxh3_128_digest(ids.data))
+    digest.update(xxhash.xxh3_128_digest(b"" if is_target is None else is_target.data))
+    return digest.hexdigest()
 
 
 def read_entry(place: Path, check_tokens: bool) -> Contents:

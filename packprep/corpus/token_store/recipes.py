@@ -53,9 +53,9 @@ def recipe_of(
     return Recipe(keys[-1], keys[:-1])
 
 
-def write_notes(folder: Path, key: str, entry: str, reading: Reading) -> None:
+def write_notes(folder: Path, key: str, entry: str, reading: Reading, sync: bool = True) -> None:
     """Record which entry the recipe of this key gives, and how the file was read."""
-    write_record(folder / notes_name(key), {"entry": entry, "reading": reading.to_json()})
+    write_record(folder / notes_name(key), {"entry": entry, "reading": reading.to_json()}, sync)
 
 
 def read_notes(folder: Path, key: str) -> tuple[Path, Reading]:
