@@ -43,10 +43,9 @@ MARKED = (
 
 
 def run_packprep(kind: str, name: str, folder: Path) -> float:
-    main = import_module("packprep.cli").main    from transformers import AutoTokenizer  # noqa: F401
-
-    import packprep.build  # noqa: F401
-
+    import_module("transformers.models.auto.tokenization_auto")
+    import_module("packprep.build")
+    main = import_module("packprep.cli").main
     start = time.perf_counter()
     line = ["plan", str(folder / "rows.jsonl"), "-o", str(folder / "plan"), "--tokenizer", name]
     main([*line, "--seq-len", str(SEQ_LEN), "--dp", "8", "--force"], standalone_mode=False)

@@ -14,6 +14,7 @@ import numpy as np
 
 from packprep import __version__
 from packprep.bundles.fitting import Fitted
+from packprep.compiling import compiling
 from packprep.corpus.discovery.search import Paths
 from packprep.corpus.mapped import MAPPED_FILES
 from packprep.corpus.scan import checks
@@ -70,13 +71,14 @@ def build_plan(
     config = ready_to_plan(config)
     find_scheduler(config.scheduler)  # before the scan, which can take long
     parent = open_parent(config, folder)
-    with _explained(folder, "plan"):
+    with _explained(folder, "plan"), compiling(Run.of(config), pool) as wait_for_kernels:
         prepared = prepare_scan(given, config, config.lengths)
         config = prepared.config  # a token store brings its settings
         checks.check_sources(prepared)
         checks.check_tokenizer(prepared)
         with working_in(folder, force, costly=prepared.encoder is not None) as claim:
             corpus = scan(prepared, claim.work, pool, in_place=True, index_only=config.index_only)
+            wait_for_kernels()
             _log.info(f"Planning {counted(len(corpus.lengths), 'sample')}")
             try:
                 corpus = _with_image_cuts(corpus, config)

@@ -8,8 +8,23 @@ import numpy as np
 def bounds_of(sizes: np.ndarray) -> np.ndarray:
     """0, then the running sums: row i is `flat[bounds[i]:bounds[i + 1]]`."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
+    np.add.accumulate(sizes, dtype=np.int64, out=bounds[1:])
     return bounds
+
+
+def sizes_of(bounds: np.ndarray) -> np.ndarray:
+    """`np.diff`, in a fifth of its time on a small array."""
+    return bounds[1:] - bounds[:-1]
+
+
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of keys from 0 up. Sorting keys that end in their index is faster."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    joined = keys.astype(np.int64) << bits | np.arange(len(keys))
+    joined.sort()
+    return joined & (2**bits - 1)
 
 
 def row_sums(flat: np.ndarray, bounds: np.ndarray) -> np.ndarray:

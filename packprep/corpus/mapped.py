@@ -160,12 +160,17 @@ class MappedCorpus:
         self._openers = openers
         self._watches = watches
         # A file that drops out of this cache stays mapped for as long as a read is using it.
-        self._open = lru_cache(MAPPED_FILES)(partial(_open_watched, openers, watches))
+        self._adopted: dict[int, MappedFile] = {}
+        self._open = lru_cache(MAPPED_FILES)(partial(_open_once, self._adopted, openers, watches))
         self._unjoined: MappedCorpus | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         samples = np.diff(self._bounds).tolist()
         return MappedCorpus, (self._openers, samples, self.kept, self._watches)
+
+    def adopt(self, opened: Sequence[MappedFile | None]) -> None:
+        """Use the files that the scan has opened, since finding their rows again takes time."""
+        self._adopted.update({number: file for number, file in enumerate(opened) if file})
 
     def changed(self, ids: np.ndarray, since: float) -> CorpusError:
         """The error for wrong tokens in these samples. A file written since that time is blamed."""
@@ -287,6 +292,15 @@ def interleaved(first: MappedFile, second: MappedFile) -> MappedFile | None:
         for role, column in first.columns.items()
     }
     return replace(first, columns=columns, lengths=in_turn(first.lengths, second.lengths))
+
+
+def _open_once(
+    adopted: dict[int, MappedFile],
+    openers: Sequence[Callable[[], MappedFile]],
+    watches: Sequence[Watch],
+    number: int,
+) -> MappedFile:
+    return adopted.get(number) or _open_watched(openers, watches, number)
 
 
 def _open_watched(

@@ -158,9 +158,13 @@ class ShardTask:
 
 
 def _targets_by_pack(part: Schedule, tokens: PieceTokens) -> np.ndarray:
-    """Counting pack by pack is several times faster than summing flags with `row_sums`."""
-    packs = pairwise(bounds_of(part.lengths)[part.bounds].tolist())
-    own = np.array([np.count_nonzero(tokens.loss_mask[a:b]) for a, b in packs])
+    """Either way of counting is several times faster than summing flags with `row_sums`."""
+    slots = bounds_of(part.lengths)[part.bounds]
+    mask = tokens.loss_mask
+    if len(mask) - np.count_nonzero(mask) <= len(part.lengths):  # as where all tokens are targets
+        own = np.diff(slots - np.flatnonzero(~mask).searchsorted(slots))
+    else:
+        own = np.array([np.count_nonzero(mask[a:b]) for a, b in pairwise(slots.tolist())])
     return own + row_sums(part.branches.shared_targets(), part.bounds) if part.branches else own
 
 

@@ -5,7 +5,9 @@ and those call `inner` functions and `part`s. None of them checks its indices.
 """
 
 import ast
+import glob
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -15,7 +17,7 @@ import numba
 import numpy as np
 import xxhash
 from llvmlite import ir  # type: ignore[import-untyped, unused-ignore]
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.extending import lower_builtin, type_callable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,6 +61,32 @@ def _read_module(module: str) -> tuple[bytes, list[str]]:
     # A name is a module, or else a thing in one.
     modules = {name if name in sys.modules else name.rpartition(".")[0] for name in names}
     return source.encode(), sorted(name for name in modules if name.startswith("packprep."))
+
+
+def awaits_compiling(kernel: Any) -> bool:
+    """Whether it is neither loaded nor stored, and another process could store it."""
+    folder = kernel.stats.cache_path if hasattr(kernel, "stats") else None
+    if folder is None or kernel.signatures:
+        return False
+    return not glob.glob(f"*{kernel.py_func.__qualname__}*.nbi", root_dir=folder)
+
+
+class _Announcer(event.Listener):
+    """Says once why a plan is waiting."""
+
+    has_spoken = False
+
+    def on_start(self, started: Any) -> None:
+        is_ours = started.data["dispatcher"].py_func.__module__.startswith("packprep.")
+        if is_ours and not self.has_spoken:
+            self.has_spoken = True
+            logging.getLogger("packprep").info("Compiling a part of the planner, this time only")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
 
 
 def lean_kernel(function: Function) -> Function:

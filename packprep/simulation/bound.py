@@ -3,7 +3,7 @@
 import numpy as np
 
 from packprep.costs.times import attention, pack_times, piece_costs
-from packprep.ragged import bounds_of, row_sums, runs
+from packprep.ragged import aligned, bounds_of, row_sums, runs
 from packprep.settings.run import Run
 
 _AT_ONCE = 2**20  # pieces
@@ -88,6 +88,9 @@ def _wave_capacity(run: Run) -> int:
 def _smallest_groups(lengths: np.ndarray, run: Run) -> tuple[np.ndarray, np.ndarray]:
     """Each piece's least padded length, and the least size of its group."""
     sizes = run.grid.cp_sizes
+    if len(sizes) == 1:
+        padded = aligned(lengths.astype(np.int64), run.grid.alignment_for(sizes[0]))
+        return padded, np.full(len(lengths), sizes[0])
     level = np.searchsorted([run.grid.capacity_for(size) for size in sizes], lengths)
     alignments = np.array([run.grid.alignment_for(size) for size in sizes])
     return lengths + -lengths % alignments[level], np.array(sizes)[level]

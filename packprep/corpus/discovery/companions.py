@@ -15,7 +15,6 @@ def join_companions(
 ) -> Iterator[tuple[Path, int]]:
     """A `.idx` stands for its `.bin`, and a `.ds` for its index, whichever of them were found."""
     named = {file for file, _ in files}
-    added = set()
     for file, source in files:
         head, form = _head_of(file)
         if form is None or (reads_flat and file.suffix == ".bin" and not tree.is_file(head)):
@@ -27,10 +26,10 @@ def join_companions(
                 raise CorpusError(
                     f"{part}: no such file, and {file.name} needs it. Restore it.{hint}"
                 )
-        if file == head or (head not in named and (head, source) not in added):
+        if file == head or head not in named:
             yield head, source
-        if form == "datatrove":  # it has several companions
-            added.add((head, source))
+        if form == "datatrove":  # its other companions must not add it again
+            named.add(head)
 
 
 def _head_of(file: Path) -> tuple[Path, str | None]:

@@ -49,7 +49,7 @@ def map_flat(path: Path, settings: ScanConfig) -> MappedFile:
     return map_layout(path, layout, settings)
 
 
-@lru_cache(maxsize=64)  # it reads the whole file, and a scan asks three times
+@lru_cache(maxsize=64)  # it reads the whole file, and a scan both maps and reads it
 def _layout(path: Path, stamp: object, eos: int | None, id_type: str | None) -> Layout:
     if eos is None:
         raise CorpusError(f"{path}: nothing marks where its samples end. {NEEDS_EOS}{IF_LENGTHS}")

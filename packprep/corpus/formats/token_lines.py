@@ -1,6 +1,6 @@
 """The fast way to read JSON Lines of token ids.
 
-Arrow parses the lists of numbers, and Python the *outlines*: the little that is around them.
+numpy or Arrow parses the lists of numbers, and Python the *outlines*: the little around them.
 Python reads all of a block that holds anything unusual, so both ways accept the same rows.
 """
 
@@ -18,15 +18,17 @@ from packprep.corpus.formats.json_values import parse_line
 from packprep.corpus.formats.records import BundleColumns, IdColumns, TokenColumns, with_notes
 from packprep.corpus.formats.side_columns import Use
 from packprep.corpus.formats.tables import SIDE, checked_rows
+from packprep.corpus.formats.whole_numbers import parse_lists
 from packprep.corpus.reading import Reading
 from packprep.corpus.samples import KEPT, OTHER_MASK, TOKENS, RawRows
 from packprep.settings.scan_config import folded
 from packprep.storage.json_limits import MAX_VALUES
 from packprep.storage.text import filled_lines
 
-_NUMBERS = re.compile(r"\[ *+[-0-9tf][-+0-9.Eaeflrstu, ]*+\]")  # or booleans
+_NUMBERS = re.compile(r"(\[ *+[-0-9tf][-+0-9.Eaeflrstu, ]*+\])")  # or booleans
 _WHOLE_VALUE = re.compile(r'": ?+[1-9][0-9]{0,17}+(?=[,}])')  # such as a row's id
 _STAND_IN = [0]  # for any list of numbers
+_LEAST_PART = 2**18  # bytes
 _MOST_LISTS = 16  # of unused numbers, for each of which Arrow keeps a place in every row
 
 Lines = list[tuple[int, str]]  # each with its number
@@ -43,13 +45,17 @@ def parse_with_arrow(block: str, lines: Lines, columns: IdColumns) -> RawRows | 
     """None if Python has to read the block."""
     if len(block) > 2 * MAX_VALUES:  # a shorter block has no line that is over a limit
         return None
-    outlined = _NUMBERS.sub(str(_STAND_IN), block)
+    parts = _NUMBERS.split(block)
+    outlined = str(_STAND_IN).join(parts[::2])
     if isinstance(columns, BundleColumns):
         return _parse_bundles(block, outlined, lines, columns)
     alike = {line for _, line in filled_lines(1, _WHOLE_VALUE.sub('":1', outlined))}
     outlines = _outlines(alike)
     wanted = None if outlines is None else _wanted(outlines.values(), columns)
-    raws = wanted and _read(block, lines, [wanted])
+    if outlines is None or wanted is None:
+        return None
+    batch = _whole_numbers(parts[1::2], outlines, wanted) or _any_numbers(block, lines, [wanted])
+    raws = _as_rows(batch, lines, [wanted])
     return raws[0] if raws else None
 
 
@@ -76,7 +82,7 @@ def _parse_bundles(
         roles = {role: own_names[plain] for role, plain in wanted.names.items()}
         types = {own_names[plain]: kind for plain, kind in wanted.types.items()}
         by_side.append(_Wanted(roles, types, wanted.reading))
-    raws = _read(block, lines, by_side)
+    raws = _as_rows(_any_numbers(block, lines, by_side), lines, by_side)
     return with_notes(sides, raws, [outlines[text] for text in texts]) if raws else None
 
 
@@ -99,21 +105,49 @@ def _wanted(outlines: Iterable[Outline], columns: TokenColumns) -> _Wanted | Non
     return _Wanted(names, types, columns.sides.reading(keys, lists))
 
 
-def _read(block: str, lines: Lines, by_side: list[_Wanted]) -> list[RawRows] | None:
+def _whole_numbers(
+    lists: list[str], outlines: dict[str, Outline], wanted: _Wanted
+) -> pa.RecordBatch | None:
+    """If every line has the same lists in the same order, a list's place tells its key."""
+    orders = set()
+    for text, row in outlines.items():
+        order = tuple(key for key, value in row.items() if value == _STAND_IN)
+        if not len(order) == text.count(str(_STAND_IN)) == text.count("["):
+            return None
+        orders.add(order)
+    order, *others = orders
+    if others or not wanted.types.keys() <= set(order):
+        return None
+    columns = {}
+    for place, key in enumerate(order):  # all, since each must be valid JSON
+        columns[key] = parse_lists(lists[place :: len(order)])
+        if columns[key] is None:
+            return None
+    return pa.record_batch(columns)
+
+
+def _any_numbers(block: str, lines: Lines, by_side: list[_Wanted]) -> pa.RecordBatch | None:
     types = {name: kind for wanted in by_side for name, kind in wanted.types.items()}
     data = block.encode(errors="replace")  # only numbers are read, and ? is none
+    # Arrow's threads share the block, in parts that must each hold its longest line.
+    part = max(_LEAST_PART, 4 * max(len(line) for _, line in lines) + 8)
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
-            pyarrow.json.ReadOptions(block_size=len(data) + 1, use_threads=False),
+            pyarrow.json.ReadOptions(block_size=part, use_threads=part < len(data)),
             pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore"),
         )
         table.validate(full=True)
     except (pa.ArrowException, OverflowError, UnicodeError):
         return None
-    if len(table) != len(lines):
+    return table.combine_chunks().to_batches()[0] if len(table) else None
+
+
+def _as_rows(
+    batch: pa.RecordBatch | None, lines: Lines, by_side: list[_Wanted]
+) -> list[RawRows] | None:
+    if batch is None or len(batch) != len(lines):
         return None
-    batch = table.combine_chunks().to_batches()[0]
     numbers = [number for number, _ in lines]
     raws = [
         replace(checked_rows(by_role(batch, wanted.names)), lines=numbers, reading=wanted.reading)

@@ -6,7 +6,7 @@ into an entry, unless an earlier scan has left one that was made in the same way
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from packprep.corpus.changes import Stamps, Watch
 from packprep.corpus.encoders import load_encoder
 from packprep.corpus.in_place import MAPPERS
 from packprep.corpus.inputs import Input, read_lengths, read_samples
+from packprep.corpus.mapped import MappedFile
 from packprep.corpus.reading import Reading
 from packprep.corpus.samples import Samples
 from packprep.corpus.scan.prepare import StoredInput
@@ -42,6 +43,7 @@ class ScannedFile:
     place: Path | None = None  # of its entry; None if the file is read where it is
     recipe: Recipe | None = None  # of an entry that this scan answers for
     reused: bool = False
+    opened: MappedFile | None = None  # of a file that is read where it is
     follows: bool = False  # whether its samples follow the previous file's, in one entry
 
     @property
@@ -61,6 +63,7 @@ class ScanTask:
     in_place: bool  # whether a file with random access needs no entry
     index_only: bool
     sync: bool = False  # whether each entry must be on the disk before the scan goes on
+    keeps_open: bool = False  # whether it hands back such a file opened, which no cluster can
     report: Callable[[int], None] | None = None  # gets the tokens read, for the progress bar
 
     def __call__(self, given: Input | StoredInput) -> ScannedFile:
@@ -70,9 +73,11 @@ class ScanTask:
         with stamps.blamed():
             if self.folder is None:
                 return self._measure(given, stamps, in_place=False)
-            if self.in_place and self._has_random_access(given):
+            opened = self._open_in_place(given) if self.in_place else None
+            if opened:
                 with suppress(_NeedsCopy):
-                    return self._measure(given, stamps, in_place=True)
+                    scanned = self._measure(given, stamps, in_place=True)
+                    return replace(scanned, opened=opened) if self.keeps_open else scanned
             if self.index_only:
                 self._measure(given, stamps, in_place=False)  # a bad row may have been the cause
                 raise no_random_access(given)
@@ -120,10 +125,10 @@ class ScanTask:
     def _watch_samples(self, given: Input, stamps: Stamps, fingerprint: str) -> Watch:
         return Watch(stamps, fingerprint, partial(_fingerprint_now, given, self.settings))
 
-    def _has_random_access(self, given: Input) -> bool:
+    def _open_in_place(self, given: Input) -> MappedFile | None:
         if not may_be_mapped(given, self.encoder):
-            return False
-        return MAPPERS[given.format](given.origin, self.settings) is not None
+            return None
+        return MAPPERS[given.format](given.origin, self.settings)
 
     def read(self, given: Input, reading: Reading, in_place: bool = False) -> Iterator[Samples]:
         self._check_encoder(given)

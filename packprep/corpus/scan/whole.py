@@ -33,6 +33,9 @@ from packprep.tasks.workers import Workers
 if TYPE_CHECKING:
     from packprep.corpus.images.pieces import CorpusImages
 
+_KEPT_OPEN = 4096  # files, well within the mappings that a process may have
+_NO_LENGTHS = np.empty(0, np.int64)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Corpus:
@@ -151,9 +154,10 @@ def scan(
         counts = np.add.reduceat([len(part.lengths) for part in parts], heads).tolist()
         kept = len(settings.keep_columns) + _any_weights(parts)
         tokens = MappedCorpus(openers, counts, kept, watches)
+        tokens.adopt([parts[head].opened for head in heads])
     return Corpus(
         prepared=prepared,
-        parts=[replace(p, lengths=p.lengths[:0].copy(), bundling=None, images=None) for p in parts],
+        parts=list(map(_without_arrays, parts)),
         images=_join_images(parts),
         files=files,
         lengths=row_sums(stored, bounds_of(bundling.counts)) if bundling else stored,
@@ -165,6 +169,10 @@ def scan(
         largest_token=None if prepared.lengths else max(part.entry.largest_token for part in parts),
         tokens=tokens,
     )
+
+
+def _without_arrays(part: ScannedFile) -> ScannedFile:
+    return replace(part, lengths=_NO_LENGTHS, bundling=None, images=None, opened=None)
 
 
 def _join_images(parts: list[ScannedFile]) -> "CorpusImages | None":
@@ -205,7 +213,8 @@ def _run(task: ScanTask, groups: list[Group], workers: Workers) -> list[ScannedF
                 raise CancelledError
             advance(tokens)
 
-        work = partial(scan_group, replace(task, report=report))
+        keeps_open = len(inputs) <= _KEPT_OPEN and not task.index_only
+        work = partial(scan_group, replace(task, report=report, keeps_open=keeps_open))
         return list(chain.from_iterable(workers.local().map(work, groups, stop)))
 
 

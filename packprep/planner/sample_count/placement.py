@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from packprep.ragged import bounds_of, ranges, row_maxima, row_sums
+from packprep.ragged import aligned, bounds_of, ranges, row_maxima, row_sums, sizes_of, stable_order
 from packprep.schedule import Schedule
 from packprep.settings.run import Run
 
@@ -29,7 +29,7 @@ class Batches:
     @cached_property
     def step(self) -> np.ndarray:
         """Of each piece."""
-        return np.repeat(np.arange(len(self)), np.diff(self.bounds))
+        return np.arange(len(self)).repeat(sizes_of(self.bounds))
 
     def part(self, start: int, stop: int) -> Self:
         bounds = self.bounds[start : stop + 1]
@@ -57,17 +57,19 @@ def assemble(batches: Batches, placement: np.ndarray, run: Run) -> Schedule:
     first_waves = bounds_of(count_waves(placement, batches.bounds, run))
     # Every rank of every wave has a cell, and a pack is a run of cells.
     cells = (first_waves[batches.step] + wave) * run.grid.ranks + rank
-    order = np.argsort(cells, kind="stable")
+    order = stable_order(cells)
     cells = cells[order]
-    firsts = np.flatnonzero(np.diff(cells, prepend=-1))
+    is_first = np.ones(len(cells), bool)
+    np.not_equal(cells[1:], cells[:-1], out=is_first[1:])
+    firsts = is_first.nonzero()[0]
     unit = run.grid.cp_sizes[0]
     starts = _with_fillers(
         cells[firsts], size[order[firsts]], first_waves[-1] * run.grid.ranks, unit
     )
-    sizes = np.diff(starts).astype(np.int32)
-    bounds = np.searchsorted(cells, starts)
+    sizes = sizes_of(starts).astype(np.int32)
+    bounds = cells.searchsorted(starts)
     waves, ranks = np.divmod(starts[:-1], run.grid.ranks)
-    step = np.searchsorted(first_waves, waves, side="right") - 1
+    step = first_waves.searchsorted(waves, side="right") - 1
     lengths = batches.lengths[order]
     return Schedule(
         step=step,
@@ -91,7 +93,10 @@ def count_waves(placement: np.ndarray, bounds: np.ndarray, run: Run) -> np.ndarr
 
 def quickest(placements: np.ndarray, times: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """For each step, the first of the placements that has the least time."""
-    chosen = np.repeat(times.argmin(axis=0), np.diff(bounds))
+    best = times.argmin(axis=0)
+    if len(best) == 1:
+        return placements[best[0]].copy()
+    chosen = best.repeat(sizes_of(bounds))
     return np.take_along_axis(placements, chosen[None, None], axis=0)[0]
 
 
@@ -102,15 +107,17 @@ def placement_of(schedule: Schedule) -> np.ndarray:
 
 def _with_fillers(starts: np.ndarray, sizes: np.ndarray, end: int, unit: int) -> np.ndarray:
     """The first cell of every pack, and then `end`. Gaps become packs of the smallest group."""
+    if sizes.sum() == end:
+        return np.concatenate([starts, [end]])
     gap_starts = np.append(0, starts + sizes)
     gaps = (np.append(starts, end) - gap_starts) // unit
-    if not gaps.any():
-        return np.append(starts, end)
     return np.sort(np.concatenate([starts, ranges(gap_starts // unit, gaps) * unit, [end]]))
 
 
 def _padded(lengths: np.ndarray, bounds: np.ndarray, sizes: np.ndarray, run: Run) -> np.ndarray:
     """Pad each piece for its group. The last piece of a pack also takes the pack's padding."""
+    if not run.grid.dynamic_cp and run.grid.pad_multiple == 1:
+        return aligned(lengths, run.grid.alignment)
     level = np.searchsorted(run.grid.cp_sizes, sizes)
     counts = np.diff(bounds)
     by_piece = np.array([run.grid.alignment_for(size) for size in run.grid.cp_sizes], np.int32)

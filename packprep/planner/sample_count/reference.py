@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from packprep.planner.jit import lean_kernel
-from packprep.planner.sample_count.placement import Batches
+from packprep.planner.sample_count.placement import RANK, SIZE, WAVE, Batches
 from packprep.ragged import ranges, row_maxima
 from packprep.settings.run import Run
 
@@ -21,6 +21,10 @@ def dp_balanced(batches: Batches, run: Run) -> np.ndarray:
     As the baseline of dynamic CP, each step has the smallest groups from `cp` up that hold it.
     """
     sizes = [size for size in run.grid.cp_sizes if size >= run.grid.cp]
+    if len(sizes) == 1:
+        by_step = np.full(len(batches), sizes[0])
+        multiples = run.grid.ranks // by_step * run.grid.wave_multiple
+        return _deal(next_fit(batches, by_step, multiples, run), sizes[0], run)
     capacities = np.array([run.grid.capacity_for(size) for size in sizes])
     level = np.searchsorted(capacities, row_maxima(batches.lengths, batches.bounds))
     by_step = np.array(sizes)[level]
@@ -54,8 +58,13 @@ def next_fit(batches: Batches, sizes: np.ndarray, multiples: np.ndarray, run: Ru
 
 def _deal(packs: np.ndarray, size: np.ndarray | int, run: Run) -> np.ndarray:
     """The placement that hands a step's packs to its groups in turn, wave after wave."""
-    wave, rank = np.divmod(packs * size, run.grid.ranks)
-    return np.array([wave, rank, np.broadcast_to(size, len(packs))], np.int32)
+    cells = packs * size
+    waves = cells // run.grid.ranks  # several times as fast as divmod
+    placement = np.empty((3, len(packs)), np.int32)
+    placement[WAVE] = waves
+    placement[RANK] = cells - waves * run.grid.ranks
+    placement[SIZE] = size
+    return placement
 
 
 @lean_kernel

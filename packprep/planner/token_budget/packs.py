@@ -1,6 +1,6 @@
 """Packs as three flat arrays, which every stage takes and returns. A piece is known by number."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from packprep.tasks.workers import run_tasks
 _SLICE = 2**16  # pieces, whose temporary arrays stay in cache
 _TASK = 2**19  # pieces to copy, which are worth a thread's while
 _WARINESS = 0.45  # it keeps the loss in that case under 2%, and costs about 0.1% in the planned one
+_SHORT_ROW = 6  # values
 _AHEAD = 12  # packs: their pieces are asked for this early, to hide the wait for memory
 
 
@@ -105,12 +106,17 @@ class Packs:
     def loads(self, run: Run) -> tuple[np.ndarray, np.ndarray]:
         """Each pack's sum of padded lengths, and of their attention."""
         tokens, squares = np.empty((2, len(self)), np.int64)
+        for packs, own_tokens, own_squares in self._loads_by_slice(run):
+            tokens[packs] = own_tokens
+            squares[packs] = own_squares
+        return tokens, squares
+
+    def _loads_by_slice(self, run: Run) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         for start, stop in runs(self.bounds, _SLICE):
             part = self.part(start, stop)
             padded = part.padded_lengths(run)
-            tokens[start:stop] = row_sums(padded, part.bounds)
-            squares[start:stop] = row_sums(part.squares(padded, run), part.bounds)
-        return tokens, squares
+            squares = part.squares(padded, run)
+            yield slice(start, stop), _sums(padded, part.bounds), _sums(squares, part.bounds)
 
     def squares(self, padded: np.ndarray, run: Run) -> np.ndarray:
         """Each piece's attention, at these padded lengths."""
@@ -126,10 +132,18 @@ class Packs:
         A pack with few tokens and much attention then counts as heavier. If the costs are right it
         only idles a little, and if they are wrong it does not hold up its whole wave.
         """
-        tokens, squares = self.loads(run)
-        planned = pack_times(tokens, squares, run.grid.cp, run.costs)
-        dear = pack_times(tokens, 2 * squares, run.grid.cp, run.costs)
-        return planned + _WARINESS * (dear - planned)
+        times = np.empty(len(self))
+        for packs, tokens, squares in self._loads_by_slice(run):
+            planned = pack_times(tokens, squares, run.grid.cp, run.costs)
+            dear = pack_times(tokens, 2 * squares, run.grid.cp, run.costs)
+            times[packs] = planned + _WARINESS * (dear - planned)
+        return times
+
+
+def _sums(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """`row_sums`, which is slow where rows are very short. A running sum may wrap harmlessly."""
+    is_short = len(values) < _SHORT_ROW * len(bounds)
+    return np.diff(bounds_of(values).take(bounds)) if is_short else row_sums(values, bounds)
 
 
 @lean_kernel

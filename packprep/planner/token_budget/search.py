@@ -24,6 +24,10 @@ from packprep.tasks.workers import run_tasks
 BLOCK = 2**16  # packs: their surpluses stay in cache, and each has neighbours of nearly its time
 _BLOCK_WAVES = 256  # at least, so that the packs of a wave are close in time even with many ranks
 _BLOCK_STEPS = 32  # at least, so that swaps have steps to choose from
+# A plan of so many packs has smaller blocks, and a higher price on rounds. It is then made in two
+# thirds of the time, and may run up to 0.2% slower.
+_LARGE_PLAN = 2**21
+_SMALL_BLOCK = 2**14
 _TILE = 8  # neighbouring packs that go to one block, which is quicker to read
 
 # Slack grows by about half each round, so the limit is met with little more than it needs.
@@ -43,6 +47,7 @@ _NEARLY_HELD = 1.5  # times the limit: a first trial that ends below it shows th
 _BOLDER = 0.12, 0.3  # octaves beyond the best reach, which more slack may then make up for
 _SETTLE = 1.05  # times the least drift found: a limit that the next search is likely to meet
 _ROUND_PRICE = 5e-6  # the share of the run's time that is worth a round of swaps in one block
+_LARGE_ROUND_PRICE = 1.5e-5
 _PRICED_BLOCKS = 50  # at most, so that a large plan does not give up much speed to be made sooner
 _BLOCKS_PER_SKIP = 8  # early rounds save a little slack; one is skipped for each so many blocks
 _KEPT_ROUNDS = 4  # of those that the first block needed, since one round alone does too little
@@ -55,8 +60,8 @@ def arrange_blocks(
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """`Arrangement.packs` and `Arrangement.lean` for all steps, and whether the limit holds."""
     steps = len(packs) // run.packs_per_step
-    least_packs = max(BLOCK, _BLOCK_WAVES * run.grid.dp)
-    blocks = max(1, min(len(packs) // least_packs, steps // _BLOCK_STEPS))
+    is_large = len(packs) >= _LARGE_PLAN
+    blocks = max(1, min(len(packs) // _least_packs(is_large, run), steps // _BLOCK_STEPS))
     seeds = stream(run.seed, Purpose.WAVES).random_raw(blocks).tolist()
 
     def draw_block(number: int) -> Block:
@@ -73,7 +78,7 @@ def arrange_blocks(
         excess = _SETTLE * min(trial.excess for trial in trials)
         limit = Limit(limit.mean * excess, limit.worst * excess)
         trials = _search(first_block, limit, run, seeds[0], workers)
-    price = _ROUND_PRICE * min(blocks - 1, _PRICED_BLOCKS)
+    price = (_LARGE_ROUND_PRICE if is_large else _ROUND_PRICE) * min(blocks - 1, _PRICED_BLOCKS)
     best_trials = [trial for trial in trials if trial.holds]
     best_trials.sort(key=lambda trial: trial.time * (1 + price * trial.rounds))
 
@@ -97,6 +102,12 @@ def arrange_blocks(
     hidden = BUCKETS / 2 * run.packs_per_step / first_block.scale
     trusted = _ROUNDING_MARGIN * hidden < limit.mean
     return grid, lean, limit == asked and trusted and all(part.holds for part in parts)
+
+
+def _least_packs(is_large: bool, run: Run) -> int:
+    """Of a block."""
+    usual = max(BLOCK, _BLOCK_WAVES * run.grid.dp)
+    return min(usual, max(_SMALL_BLOCK, 2 * _BLOCK_WAVES * run.grid.dp)) if is_large else usual
 
 
 def _search(block: Block, limit: Limit, run: Run, seed: int, workers: int) -> list[Arrangement]:

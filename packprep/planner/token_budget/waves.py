@@ -29,7 +29,7 @@ from packprep.simulation.drift import BUCKETS
 _AHEAD = 8  # offers: a row is asked for this early, to hide the wait for memory
 _CHEAP_OFFERS = 2**13  # take next to no time, so a small block makes several passes a round
 _MOST_PASSES = 16  # over the packs in a round: more would mostly repeat the same offers
-_WAVE_PASSES = 8  # for each pass over the packs, since waves are fewer and swap at no cost
+_WAVE_PASSES = 8  # at most for each pass over the packs, since waves are fewer and swap at no cost
 _WEIGHT_RANGE = 0.5, 9  # keeps every head's reach within 0.7 to 3 times the one asked for
 
 
@@ -99,9 +99,9 @@ def arrange(
 
     mean_time = _total(block.times) / packs
     pack_offers = max(packs, min(_MOST_PASSES * packs, _CHEAP_OFFERS))
-    wave_offers = min(pack_offers, _WAVE_PASSES * waves * pack_offers // packs)
-    if run.steps.waves == 1:  # two steps would only trade names
-        wave_offers = 0
+    # Steps of few waves have few ways to trade them, and steps of one would only trade names.
+    wave_passes = min(_WAVE_PASSES, run.steps.waves**2 - 1)
+    wave_offers = min(pack_offers, wave_passes * waves * pack_offers // packs)
     done = 0
     while done < len(rounds) and 1 < excess() <= rounds[done].hopeless:
         ceilings = head_times + rounds[done].slack * mean_time

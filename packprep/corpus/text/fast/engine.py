@@ -25,7 +25,8 @@ LONGEST = 2**23  # characters of a text. One that is a single word takes 100 byt
 WINDOW = 2**10  # characters that both engines tokenize, to be compared
 ONE_WINDOW_IN = 2**19  # characters. The reference is 25 times slower, so this costs 5%
 
-_NO_TOKEN = 2**30  # the size of a byte that has none, so that its text never adds up
+_NEVER = 2**30  # as the size of a token, so that no text with it adds up
+_LONG_S = "\u017f"  # the reference takes it for an s after an apostrophe, and fastokens does not
 
 
 class NotUsable(Exception):
@@ -92,6 +93,8 @@ class FastEngine:
     def _adds_up(self, text: str, size: int, needs_places: bool) -> bool:
         if text.isascii():
             return size == len(text)
+        if _LONG_S in text:
+            return False
         if not self._normalizes:
             return size == len(text.encode())
         if needs_places:  # which normalizing would move
@@ -130,15 +133,17 @@ def _complete_and_measure(config: dict[str, Any]) -> np.ndarray:
 
     vocabulary = config["model"]["vocab"]
     sizes = {number: len(token) for token, number in vocabulary.items()}  # a letter for each byte
-    sizes |= {token["id"]: len(token["content"].encode()) for token in config["added_tokens"]}
+    for token in config["added_tokens"]:
+        takes_spaces = token["lstrip"] or token["rstrip"]
+        sizes[token["id"]] = _NEVER if takes_spaces else len(token["content"].encode())
     lacking = sorted(set(ByteLevel.alphabet()).difference(vocabulary))
     if lacking:  # added tokens are numbered on from the vocabulary's end, which is about to move
         for token in config["added_tokens"]:
             vocabulary.setdefault(token["content"], token["id"])
     for number, letter in enumerate(lacking, max(sizes) + 1):
         vocabulary[letter] = number
-        sizes[number] = _NO_TOKEN
-    table = np.full(max(sizes) + 1, _NO_TOKEN, np.int32)
+        sizes[number] = _NEVER
+    table = np.full(max(sizes) + 1, _NEVER, np.int32)
     table[list(sizes)] = list(sizes.values())
     return table
 

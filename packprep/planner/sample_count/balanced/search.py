@@ -4,6 +4,8 @@ A *draft* is a greedy placement (`draft.py`), made by a *recipe*. Its *score* is
 after *polishing*, which trades pieces between packs for some *rounds* (`polish.py`).
 """
 
+from functools import cache
+
 import numpy as np
 
 from packprep.planner.sample_count.balanced.draft import RECIPE, Choices, Drafts, draft_steps
@@ -16,6 +18,7 @@ from packprep.planner.sample_count.balanced.fill import (
 from packprep.planner.sample_count.balanced.polish import polish_steps
 from packprep.planner.sample_count.balanced.tables import Tables
 from packprep.planner.sample_count.placement import quickest
+from packprep.ragged import sizes_of
 from packprep.settings.run import Run
 
 _SMALL = 512  # samples. Smaller steps are coarse and gain most from a wide search, and it is cheap
@@ -41,12 +44,9 @@ def search(tables: Tables, start: np.ndarray, fewest: np.ndarray, run: Run) -> n
     kept = _DRAFTS_IF_SMALL if small else _DRAFTS_IF_DYNAMIC if run.grid.dynamic_cp else 1
     placements = np.empty((kept + 1, *start.shape), np.int32)
     placements[-1] = start
-    scores = np.full((len(fewest), kept), np.inf)
-    most = np.full_like(fewest, run.steps.waves or _UNLIMITED)
-    choices = Choices(fewest, most, run.wave_unit, _recipes(small, run), Pipeline(np.empty(0), 0.0))
-    draft_steps(tables, choices, Drafts(placements[:-1], scores))
+    scores = draft_only(tables, placements[:-1], fewest, run)
 
-    rounds = np.clip(_VISITS // np.diff(tables.bounds), *_ROUND_LIMITS)
+    rounds = (_VISITS // sizes_of(tables.bounds)).clip(*_ROUND_LIMITS)
     if run.grid.cp_sizes[-1] > 1:
         rounds *= _CP_ROUNDS
     no_rounds = np.zeros_like(rounds)  # which only times a placement; -1 skips it
@@ -63,14 +63,25 @@ def search(tables: Tables, start: np.ndarray, fewest: np.ndarray, run: Run) -> n
     return best
 
 
-def _recipes(small: bool, run: Run) -> np.ndarray:
+def draft_only(tables: Tables, placements: np.ndarray, fewest: np.ndarray, run: Run) -> np.ndarray:
+    """Fill `placements` with each step's best drafts, and return their scores by step."""
+    scores = np.full((len(fewest), len(placements)), np.inf)
+    most = np.full(len(fewest), run.steps.waves or _UNLIMITED)
+    recipes = _recipes(0 < run.steps.samples < _SMALL, tuple(run.grid.cp_sizes))
+    choices = Choices(fewest, most, run.wave_unit, recipes, Pipeline(np.empty(0), 0.0))
+    draft_steps(tables, choices, Drafts(placements, scores))
+    return scores
+
+
+@cache
+def _recipes(small: bool, cp_sizes: tuple[int, ...]) -> np.ndarray:
     """In the order in which they are tried, each with every group size as its least."""
     kinds = list(_USUAL)
-    if small or run.grid.cp_sizes[-1] > 1:
+    if small or cp_sizes[-1] > 1:
         kinds += _IF_CP_OR_SMALL
     if small:
         kinds += _IF_SMALL
-    levels = range(len(run.grid.cp_sizes))
+    levels = range(len(cp_sizes))
     recipes = [(*kind, level) for kind in kinds for level in levels]
     recipes += [(*_TIGHTEST, level) for level in reversed(levels)]
     return np.array(recipes, RECIPE)

@@ -16,6 +16,7 @@ import numpy as np
 from packprep.costs.times import piece_costs
 from packprep.planner.jit import inner, part
 from packprep.planner.sample_count.placement import Batches
+from packprep.ragged import aligned, stable_order
 from packprep.settings.run import Run
 
 Record = Any  # one element of an array of records. Setting a field of it changes the array
@@ -49,9 +50,11 @@ class Tables(NamedTuple):
 
     @classmethod
     def of(cls, steps: Batches, run: Run) -> "Tables":
-        order = np.argsort((steps.step << 32) - steps.lengths, kind="stable")  # by step, then size
-        lengths = steps.lengths[order, None].astype(np.int64)
-        padded = lengths + -lengths % [run.grid.alignment_for(size) for size in run.grid.cp_sizes]
+        order = stable_order((steps.step + 1 << 32) - steps.lengths)  # by step, then longest first
+        lengths = steps.lengths.take(order)
+        padded = np.empty((len(order), len(run.grid.cp_sizes)), np.int64)
+        for level, size in enumerate(run.grid.cp_sizes):
+            padded[:, level] = aligned(lengths.astype(np.int64), run.grid.alignment_for(size))
         costs = piece_costs(padded, run.costs, steps.squares_of(order[:, None]))
         return _tables(order, steps.bounds, padded, costs, run)
 
@@ -74,7 +77,8 @@ class Tables(NamedTuple):
     def unsorted(self, placement: np.ndarray) -> np.ndarray:
         """The placement with its pieces back in their first order."""
         result = np.empty_like(placement)
-        result[:, self.order] = placement
+        for row, values in zip(result, placement, strict=True):  # far quicker than all rows at once
+            row[self.order] = values
         return result
 
 
@@ -85,10 +89,13 @@ def _tables(
         (size, 1 / size, run.grid.capacity_for(size), 1 + run.costs.cp_exchange * (size - 1))
         for size in run.grid.cp_sizes
     ]
+    loads = np.empty(tokens.shape, LOAD)
+    loads["tokens"] = tokens
+    loads["cost"] = costs
     return Tables(
         order=order,
         bounds=bounds,
-        loads=np.stack([tokens, costs], axis=2, dtype=float).view(LOAD)[:, :, 0],
+        loads=loads,
         groups=np.array(groups, GROUP),
         ranks=run.grid.ranks,
         max_pieces=run.grid.max_samples_per_pack or len(order),
