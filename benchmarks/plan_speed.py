@@ -1,6 +1,6 @@
 """Time the whole `packprep plan` process beside TRL's pack_dataset, and beside copying the corpus.
 
-Exits 1 if it is under 3 times as fast as TRL, or takes over 1.5 times as long as the copy.
+Exits 1 if it is under 3 times as fast as TRL, or under 0.85 times as fast as the copy.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from trl import pack_dataset
 
 from packprep.ragged import bounds_of
 
-OVER_TRL, OVER_COPY = 3.0, 1.5
+OVER_TRL, OVER_COPY = 3.0, 0.85
 SEQ_LEN, VOCABULARY = 8192, 128_256  # over 65,536, so that the plan too has 4 bytes a token
 BATCH = 1000  # rows, as datasets writes them
 
@@ -79,9 +79,11 @@ def main() -> None:
     for name, seconds in medians.items():
         spread = f"{min(times[name]):.1f} to {max(times[name]):.1f}"
         print(f"{name:5} {seconds:5.1f} s ({spread})  {args.tokens / seconds / 1e6:.0f}M tokens/s")
-    over_trl, over_copy = medians["trl"] / medians["plan"], medians["plan"] / medians["copy"]
-    print(f"plan: {over_trl:.2f} times as fast as TRL, and {over_copy:.2f} times the copy's time")
-    sys.exit(over_trl < OVER_TRL or over_copy > OVER_COPY)
+    over_trl, over_copy = medians["trl"] / medians["plan"], medians["copy"] / medians["plan"]
+    print(
+        f"plan: {over_trl:.2f} times as fast as TRL, and {over_copy:.2f} times as fast as the copy"
+    )
+    sys.exit(over_trl < OVER_TRL or over_copy < OVER_COPY)
 
 
 if __name__ == "__main__":

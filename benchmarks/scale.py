@@ -1,6 +1,7 @@
 """Time and peak memory of `plan --lengths`, `inspect` and `verify`, each as a whole process.
 
-They run on --samples lengths, and on ten copies of them. Exits 1 if a target is missed.
+They run on --samples lengths, and on ten copies of them. With --billion, only `plan` runs, on a
+billion. Exits 1 if a target is missed.
 """
 
 import os
@@ -19,6 +20,8 @@ from packprep import PlanConfig
 from packprep.settings.flags import flag
 
 MOST_GB = {"plan": 4, "inspect": 1, "verify": 1}
+BILLION_SECONDS = 600
+BILLION_GB = 8
 MOST_RATIO = 12  # the time of planning ten times as many
 
 # Linux counts a parent's memory in a new child's peak, so a small process stands between.
@@ -59,15 +62,28 @@ def run(lengths: np.ndarray, config: PlanConfig, folder: Path) -> dict[str, tupl
     return found
 
 
+def plan_a_billion(lengths: np.ndarray, config: PlanConfig, folder: Path) -> bool:
+    corpus = folder / "lengths.npy"
+    np.save(corpus, np.resize(lengths, 10**9))
+    os.sync()
+    seconds, gigabytes = measure("plan", corpus, "--lengths", "-o", folder / "plan", *flags(config))
+    print(f"  {10**9:>13,}   plan {seconds:6.1f} s {gigabytes:4.2f} GB")
+    return seconds < BILLION_SECONDS and gigabytes <= BILLION_GB
+
+
 def main() -> None:
     parser = case_parser(__doc__, 20_000_000)
     parser.add_argument("--folder", help="for the plan, which takes about 30 bytes a sample")
+    parser.add_argument("--billion", action="store_true")
     arguments, holds = parser.parse_args(), True
     for name, lengths, config in read_cases(arguments):
         print(name)
         lengths, seconds = lengths.astype(np.int32), []
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             run(lengths[:100_000], config, Path(folder))  # compiles the kernels
+            if arguments.billion:
+                holds &= plan_a_billion(lengths, config, Path(folder))
+                continue
             for copies in 1, 10:
                 found = run(np.tile(lengths, copies), config, Path(folder))
                 cells = (f"{key} {took:6.1f} s {gb:4.2f} GB" for key, (took, gb) in found.items())

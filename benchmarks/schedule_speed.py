@@ -1,10 +1,7 @@
-"""Time make_schedule beside LightBinPack's ogbfd. Exits 1 if any case is under twice as fast."""
+"""Time make_schedule beside LightBinPack's ogbfd. Exits 1 if any case is under 3 times as fast."""
 
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,16 +11,8 @@ from lightbinpack import ogbfd
 
 from packprep import make_schedule
 
-TARGET = 2.0  # ogbfd's time over ours
+TARGET = 3.0  # ogbfd's time over ours
 REPEATS = 3
-
-FIRST_CALL = """
-import time, packprep
-plan, config = packprep.make_schedule, packprep.PlanConfig(seq_len=100, dp=4, {})
-start = time.perf_counter()
-plan(list(range(1, 101)) * 9, config)
-print(time.perf_counter() - start)
-"""
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -32,13 +21,6 @@ def seconds(work: Callable[[], object]) -> float:
     elapsed = time.perf_counter() - start
     del result  # freeing the peer's lists is not counted
     return elapsed
-
-
-def compile_seconds(setting: str) -> float:
-    with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-        command = [sys.executable, "-c", FIRST_CALL.format(setting)]
-        return float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
 
 
 def main() -> None:
@@ -53,11 +35,6 @@ def main() -> None:
         own, other = map(statistics.median, zip(*pairs, strict=True))
         ratios.append(other / own)
         print(f"{name:42} packprep {own:5.2f} s   ogbfd {other:5.2f} s   ratio {other / own:.2f}")
-    for kind, setting in (
-        ("token budget", "max_drift=0.3"),
-        ("sample count", "global_batch_size=99"),
-    ):
-        print(f"The first {kind} on a machine compiles for {compile_seconds(setting):.1f} s.")
     sys.exit(min(ratios) < TARGET)
 
 

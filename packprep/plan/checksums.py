@@ -7,7 +7,7 @@ import xxhash
 
 from packprep.branches import Branches, is_by_span
 from packprep.corpus.pieces import PieceTokens
-from packprep.ragged import bounds_of, ranges, row_maxima
+from packprep.ragged import bounds_of, row_maxima
 from packprep.schedule import Schedule
 
 
@@ -30,9 +30,12 @@ def schedule_checksums(
     place = schedule.step, schedule.micro_batch, schedule.rank, schedule.cp_size
     table[bounds[:-1]] = np.column_stack(place)
     table[bounds[:-1] + 1] = np.column_stack((pieces, longest, loss_tokens, np.zeros_like(pieces)))
-    table[ranges(bounds[:-1] + 2, pieces)] = np.column_stack(
-        (schedule.sample_ids, schedule.sample_offsets, schedule.lengths, schedule.padded_lengths)
-    )
+    is_piece = np.ones(len(table), bool)
+    is_piece[bounds[:-1]] = False
+    is_piece[bounds[:-1] + 1] = False
+    line = schedule.sample_ids, schedule.sample_offsets, schedule.lengths, schedule.padded_lengths
+    for column, values in zip(table.T, line, strict=True):  # far quicker than whole lines
+        column[is_piece] = values
     seeds = np.full(packs, int(plan_id, 16), np.uint64)
     if piece_weights is not None:
         seeds = hash_rows(piece_weights, schedule.bounds, seeds)

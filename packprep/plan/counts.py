@@ -16,6 +16,7 @@ from packprep.tasks.workers import Workers
 
 _SAMPLES = 2**20  # at a time, which bounds the memory
 _TOKENS = 2**24  # likewise
+_CACHED = 2**14  # samples, whose temporary arrays stay in the processor's cache
 
 
 def account(
@@ -30,8 +31,8 @@ def account(
     sums: list[Counter[str]] = []
     for first, last in pairwise(source_bounds.tolist()):
         sums.append(Counter(samples_read=last - first))
-        for start in range(first, last, _SAMPLES):
-            run = slice(start, min(start + _SAMPLES, last))
+        for start in range(first, last, _CACHED):
+            run = slice(start, min(start + _CACHED, last))
             read = lengths[run].astype(np.int64)
             planned = kept[run].astype(np.int64)
             times = np.ones(len(read), np.int64) if uses is None else uses[run].astype(np.int64)

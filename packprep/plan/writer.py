@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
 from threading import Semaphore
@@ -189,7 +189,14 @@ class Writer:
                 number += 1
             del part, sizes, places  # before the next is planned
 
+    @cached_property
+    def _are_samples_whole(self) -> bool:
+        config = self.config
+        return not config.after and int(self.sample_lengths.max()) <= config.longest_piece
+
     def _ends_sample(self, part: Schedule) -> np.ndarray:
+        if self._are_samples_whole:  # which spares a random read for each
+            return np.ones(len(part.lengths), bool)
         return part.sample_offsets + part.lengths == self.sample_lengths[part.sample_ids]
 
 

@@ -1,10 +1,11 @@
 """Time a whole run while it is planned, beside the common ways to pack the same pieces.
 
-Every step counts, since a sample of them would miss rare long pieces or weigh them wrongly. This
-loads the planner, so `inspect` reads the result from the manifest.
+Every step counts, since a small sample of them would miss rare long pieces or weigh them wrongly.
+Only a very long run with a token budget has some of its parts stand for the others' baselines.
+This loads the planner, so `inspect` reads the result from the manifest.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,8 @@ from packprep.simulation.simulator import Waves, simulate, step_times, with_enco
 from packprep.tasks.workers import run_tasks
 
 _AT_ONCE = 2**18  # pieces of whole steps
+_ALL_PACKED_AGAIN = 2**25  # pieces. Beyond them, packing again would take a third of a plan's time,
+_THEN_ONE_IN = 8  # so only one of this many parts is
 _DIGITS = 9  # are stored, so that a machine's last bits do not show in the manifest
 
 
@@ -42,6 +45,9 @@ class Tally:
         self._sums: Counter[str] = Counter()
         self._peak_tokens = 0
         self._peak_waves = 0
+        self._pieces = 0
+        self._late_parts = 0
+        self._ratios: dict[str, float] = {}  # of the last part that was packed again, to its time
 
     def watch(self, parts: Iterable[Schedule]) -> Iterator[Schedule]:
         """Pass on the parts of a run, and add each."""
@@ -56,15 +62,32 @@ class Tally:
         spans = runs(part.bounds[firsts], _AT_ONCE)
         slices = (slice_packs(part, firsts[start], firsts[stop]) for start, stop in spans)
         tasks: list[Callable[[], dict[str, float]]] = []
-        if not self._run.steps.samples:
+        is_estimated = self._is_next_estimated()
+        self._pieces += len(part.lengths)
+        if not self._run.steps.samples and not is_estimated:
             wholes = gather(part, self._run)
             tasks = [partial(_packed_again, name, wholes, self._run) for name in _PACKERS]
         tasks += [partial(_times_of_steps, steps, self._run) for steps in slices]
         workers = self._workers if len(part.lengths) > _AT_ONCE else 1
+        own: dict[str, float] = defaultdict(float)
         for sums in run_tasks(call, tasks, workers):
             self._peak_tokens = max(self._peak_tokens, int(sums.pop("tokens", 0)))
-            self._sums.update(sums)
+            for name, value in sums.items():
+                own[name] += value
+        if is_estimated:
+            own |= {name: ratio * own["time"] for name, ratio in self._ratios.items()}
+        elif not self._run.steps.samples:
+            self._ratios = {name: own[name] / own["time"] for name in _PACKERS}
+        self._sums.update(own)
         self._peak_waves = max(self._peak_waves, int(part.micro_batch.max()) + 1)
+
+    def _is_next_estimated(self) -> bool:
+        """Only the parts of a shuffled corpus are alike."""
+        steps = self._run.steps
+        if self._pieces < _ALL_PACKED_AGAIN or steps.samples or steps.no_shuffle:
+            return False
+        self._late_parts += 1
+        return self._late_parts % _THEN_ONE_IN > 0
 
     def result(self) -> Simulated:
         sums = {name: float(f"{value:.{_DIGITS}g}") for name, value in self._sums.items()}
