@@ -63,8 +63,9 @@ def test_a_text_whose_windows_disagree_is_refused(small_windows):
     assert "no place where it can be tokenized in parts" in show_row(tiny, row)
 
 
-def test_the_tokenizer_never_gets_a_long_text_whole():
-    encoder = load_encoder(ScanConfig(tokenizer=save_tokenizer("tiny")))
+def test_the_reference_never_gets_a_long_text_whole():
+    settings = ScanConfig(tokenizer=save_tokenizer("tiny"), reference_tokenizer=True)
+    encoder = load_encoder(settings)
     backend, sizes = encoder._tokenizer._backend, []
 
     class Watched:

@@ -1,5 +1,6 @@
 """`scan` and `plan` say how the corpus was read, and warn of what is likely not meant."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ def test_the_summaries_name_the_kind_the_columns_and_the_targets(name, cli):
         "Columns not used: ID.",
         "Keys of turns not used: mood.",
         "Ignored by --ignore-key: weight.",
+        f"Tokenized by: fastokens {version('fastokens')}.",
         "Targets: 6 of 63 tokens (9.5%).",
     ]
     scan = f"scan {name} -o store {flags}"

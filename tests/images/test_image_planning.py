@@ -1,8 +1,11 @@
 """Two costs in each wave: every piece once, every limit kept, and the time as stated."""
 
 import random
+import re
+import shutil
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,6 +179,23 @@ def test_a_later_stage_cannot_resize_the_images_that_are_held_out():
     make_plan("data.jsonl", "plan", replace(config, holdout=3))
     with pytest.raises(ConfigError, match="limit on pixels"):
         make_plan("data.jsonl", "next", replace(config, after="plan", after_step=1, max_pixels=300))
+
+
+def test_a_later_stage_cannot_bring_a_processor_that_resizes_them():
+    write_jsonl("data.jsonl", chats([1] * 20))
+    config = PlanConfig(seq_len=200, processor=save_processor("qwen2"))
+    make_plan("data.jsonl", "plan", replace(config, holdout=3))
+    later = replace(config, after="plan", after_step=1, processor="copy")
+    shutil.copytree(config.processor, "copy")
+    make_plan("data.jsonl", "same", later)
+
+    (path,) = Path("copy").glob("*processor_config.json")
+    text, count = re.subn(r'("longest_edge": )\d+', r"\g<1>300", path.read_text())
+    assert count
+    shutil.copytree("copy", "smaller")
+    Path("smaller", path.name).write_text(text)
+    with pytest.raises(ConfigError, match="sizes images otherwise"):
+        make_plan("data.jsonl", "next", replace(later, processor="smaller"))
 
 
 def test_a_limit_that_could_not_be_kept_is_refused():

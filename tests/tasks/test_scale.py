@@ -143,8 +143,9 @@ def test_dask_writes_the_same_bytes_although_workers_are_killed(corpus, cli, mon
     submit, kinds = distributed.cfexecutor.ClientExecutor.submit, set()
 
     def submit_killer(executor, work, task):
-        kinds.add(kind := getattr(getattr(work, "func", work), "__name__", "scan"))
-        if kind in ("scan", "call", "_write"):
+        kind = getattr(work, "func", work).__name__
+        kinds.add(kind)
+        if kind in ("scan_group", "call", "_write"):
             work = KillsItsWorker(work, Path(f"killed-{kind}").absolute())
         return submit(executor, work, task)
 

@@ -37,7 +37,7 @@ def find_strays(files: list[Path], settings: ScanConfig | None) -> Iterator[Left
         if reason:
             yield LeftOut(str(file), f"{reason} Name it, to read it.")
             continue
-        other = by_stem.setdefault(os.path.splitext(unpacked(file))[0], file)
+        other = by_stem.setdefault(os.path.splitext(str(unpacked(file)))[0], file)
         if other is not file and format_by_name(other) != format_by_name(file):
             _log.warning(f"{other} and {file} are both read. If one is a copy, pass only one.")
 

@@ -59,15 +59,20 @@ FORMATS = {
 LENGTH_FORMATS = {".npy": "npy", ".txt": "text", ".csv": "text", ".tsv": "text"}
 BARE = {key for key, row in FORMATS.items() if row.is_bare}
 
-_BY_ENDING = {ending: key for key, row in FORMATS.items() for ending in row.endings.split()}
-
 
 def format_by_name(path: Path) -> str | None:
     ending = path.suffix.lower()
     if ending in COMPRESSED:
-        form = _BY_ENDING.get(unpacked(path).suffix.lower())
+        form = _format_with(unpacked(path).suffix.lower())
         return None if form in BARE else form
-    return _BY_ENDING.get(ending) or ("datatrove" if datatrove.tokens_beside(path) else None)
+    return _format_with(ending) or ("datatrove" if datatrove.tokens_beside(path) else None)
+
+
+def _format_with(ending: str) -> str | None:
+    for key, row in FORMATS.items():
+        if ending in row.endings.split():
+            return key
+    return None
 
 
 def parts_of(path: Path, form: str) -> tuple[Path, ...]:
@@ -88,4 +93,5 @@ def unpacked(path: Path) -> Path:
 def known_endings(lengths: bool) -> str:
     if lengths:
         return f"packprep reads files that end in {', '.join(LENGTH_FORMATS)}."
-    return f"packprep reads files that end in {', '.join(_BY_ENDING)}, and perhaps .gz or .zst."
+    endings = [ending for row in FORMATS.values() for ending in row.endings.split()]
+    return f"packprep reads files that end in {', '.join(endings)}, and perhaps .gz or .zst."
