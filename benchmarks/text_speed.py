@@ -165,7 +165,7 @@ def compare(kind: str, name: str, megabytes: float, size: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=200, help="half as many of chats")
+    parser.add_argument("--megabytes", type=float, default=500, help="half as many of chats")
     parser.add_argument("--row-size", type=int, default=4000, help="characters")
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)))
     parser.add_argument("--side", nargs=4, help=argparse.SUPPRESS)
@@ -176,7 +176,7 @@ def main() -> None:
         return
     holds = True
     for kind, name, target in (CASES[number] for number in arguments.cases):
-        share = 0.5 if kind == "chats" else 1 if target else 0.25  # both sides are slow at the last
+        share = 0.5 if kind == "chats" else 1 if target else 0.1  # both sides are slow at the last
         holds &= compare(kind, name, arguments.megabytes * share, arguments.row_size) >= target
     sys.exit(not holds)
 

@@ -18,8 +18,11 @@ def documents(megabytes: float, size: int) -> Iterator[str]:
         for path in paths:
             text = path.read_bytes().decode(errors="replace").replace("\0", "")
             for start in range(0, len(text), size):
-                yield text[start : start + size]
-                left -= len(text[start : start + size])
+                part = text[start : start + size]
+                if part.isspace():  # it may have no token, and then packprep adds no EOS either
+                    continue
+                yield part
+                left -= len(part)
                 if left <= 0:
                     return
 

@@ -299,7 +299,7 @@ _FILE_OPTIONS = [
     ),
 ]
 workers_option = click.option(
-    "--workers", type=int, show_default="the cores, up to 16", help="Threads to use."
+    "--workers", type=int, show_default="the cores, up to 16", help="Threads or processes to use."
 )
 json_option = click.option(
     "--json", "json_output", is_flag=True, help="Print every figure as JSON."

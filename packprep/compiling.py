@@ -4,9 +4,6 @@ They leave them in Numba's cache. If one fails, the planner itself compiles what
 """
 
 import logging
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +12,7 @@ from functools import partial
 from packprep.planner.jit import awaits_compiling
 from packprep.planner.warm_up import JOBS, jobs_for
 from packprep.settings.run import Run
+from packprep.tasks.processes import Process, start_python
 from packprep.tasks.progress import progress
 from packprep.tasks.workers import Workers
 
@@ -27,9 +25,9 @@ _PAUSE = 0.05  # seconds between two looks
 def compiling(run: Run, workers: Workers) -> Iterator[Callable[[], None]]:
     """Give a function that waits for the kernels. No helper outlives the block."""
     names = [name for name in jobs_for(run) if any(map(awaits_compiling, JOBS[name].kernels))]
-    helpers: list[subprocess.Popen[bytes]] = []
+    helpers: list[Process] = []
     try:
-        if workers.count > 1 and not workers.executor and not getattr(sys, "frozen", False):
+        if workers.count > 1 and not workers.executor:
             with suppress(OSError):
                 helpers += map(_start, names)
         if helpers:
@@ -41,15 +39,11 @@ def compiling(run: Run, workers: Workers) -> Iterator[Callable[[], None]]:
             helper.wait()
 
 
-def _start(name: str) -> "subprocess.Popen[bytes]":
-    """It finds modules where this process does, and not in the working folder."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    command = [sys.executable, "-P", "-c", _PROGRAM, name]
-    quiet = subprocess.DEVNULL
-    return subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+def _start(name: str) -> Process:
+    return start_python(_PROGRAM, name)
 
 
-def _wait_for(helpers: "list[subprocess.Popen[bytes]]") -> None:
+def _wait_for(helpers: list[Process]) -> None:
     deadline = time.monotonic() + _PATIENCE
     with progress("Compiling", "jobs", len(helpers)) as advance:
         while helpers and time.monotonic() < deadline:

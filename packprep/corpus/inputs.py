@@ -151,7 +151,6 @@ def read_samples(given: Input, settings: ScanConfig) -> Iterator[Samples]:
 
 
 def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Sequence[int]]]:
-    """Two batches of text overlap, so that the tokenizer's threads never wait for Python."""
     encoder = None
     if settings.tokenizer and given.format not in BARE:
         from packprep.corpus.encoders import load_encoder
@@ -173,7 +172,7 @@ def _converted(given: Input, settings: ScanConfig) -> Iterator[tuple[Samples, Se
         assert encoder
         return _tokenized(rows, encoder), rows.lines
 
-    return run_tasks(convert, _batches(given, settings), 2 if encoder else 1)
+    return run_tasks(convert, _batches(given, settings), encoder.threads if encoder else 1)
 
 
 def _batches(given: Input, settings: ScanConfig) -> Iterator[Batch | CorpusError]:

@@ -13,6 +13,7 @@ from packprep.errors import CorpusError
 from packprep.storage.streams import open_stream
 
 BLOCK = 2**22  # characters at a time: enough for Arrow's parser to pay off
+_LINES_BLOCK = 2**17  # where they are only cut into lines, which is quicker within the cache
 MAX_LINE = 2**27  # characters, also of a row that has several lines
 # Python takes up to four bytes for every character of a line that has one beyond ASCII.
 MAX_WIDE_LINE = 5 * 2**23
@@ -73,14 +74,14 @@ def over_the_limit() -> str:
     )
 
 
-def blocks(path: Path, mark_long: bool = False) -> Iterator[tuple[int, str]]:
+def blocks(path: Path, mark_long: bool = False, size: int = 0) -> Iterator[tuple[int, str]]:
     """Runs of whole lines, each with the number of its first.
 
     A line over the limit is an error. With `mark_long` it is a block of its own, `LONG_LINE`.
     """
     number = 1
     with open_text(path) as file:
-        for block in iter(partial(file.read, BLOCK), ""):
+        for block in iter(partial(file.read, size or BLOCK), ""):
             last = block.rfind("\n") + 1
             line, has_ended = _finish_line(file, block[last:])
             # A long line stands alone, or it would be copied, and as wide as its neighbours.
@@ -123,7 +124,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def lines_not_blank(path: Path) -> Iterator[tuple[int, str]]:
-    for first, block in blocks(path, mark_long=True):
+    for first, block in blocks(path, mark_long=True, size=min(BLOCK, _LINES_BLOCK)):
         yield from filled_lines(first, block)
 
 

@@ -1,1 +1,1 @@
-"""Run independent tasks on threads or on a cluster, and show their progress."""
+"""Run independent tasks on threads, in processes or on a cluster, and show their progress."""

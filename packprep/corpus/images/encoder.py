@@ -167,6 +167,11 @@ class ImageEncoder(Encoder):
             )
         return os.path.normpath(os.path.join(self._home or "", source))
 
+    @property
+    def threads(self) -> int:
+        """One reads images' headers while the other renders."""
+        return 2
+
     def _tokenize(self, texts: list[SampleText], long_encodings: dict[int, Encoding]) -> Samples:
         """So far each run of image tokens is one token, which spares the tokenizer most work."""
         short = super()._tokenize(texts, long_encodings)

@@ -2,12 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,18 +19,17 @@ from packprep.corpus.reading import CorpusFile, LeftOut, Reading
 from packprep.corpus.samples import WEIGHT
 from packprep.corpus.scan.one_file import ScannedFile, ScanTask, scan_lengths_file
 from packprep.corpus.scan.prepare import PreparedScan, StoredInput, portable
-from packprep.corpus.scan.small_files import Group, in_groups, scan_group
+from packprep.corpus.scan.small_files import in_groups
+from packprep.corpus.scan.spread import scan_groups
 from packprep.corpus.token_store.entries import open_entry
 from packprep.errors import CorpusError, RowError
 from packprep.ragged import bounds_of, row_of, row_sums
 from packprep.settings.scan_config import ScanConfig
-from packprep.tasks.progress import progress
 from packprep.tasks.workers import Workers
 
 if TYPE_CHECKING:
     from packprep.corpus.images.pieces import CorpusImages
 
-_KEPT_OPEN = 4096  # files, well within the mappings that a process may have
 _NO_LENGTHS = np.empty(0, np.int64)
 
 
@@ -127,7 +123,7 @@ def scan(
         task = ScanTask(settings, prepared.encoder, folder, in_place, index_only, sync)
         may_group = in_place and not index_only and not settings.processor
         groups = in_groups(inputs) if may_group else [[given] for given in inputs]
-        parts = _run(task, groups, workers)
+        parts = scan_groups(task, groups, workers)
     probed_files = len(inputs) if index_only else 0
     files = [_listed(given, part, probed_files) for given, part in zip(inputs, parts, strict=True)]
     if not any(file.tokens for file in files):
@@ -191,37 +187,6 @@ def _any_weights(parts: list[ScannedFile]) -> bool:
 
 def recorded_path(given: Input) -> str:
     return str(given.origin.absolute()) if isinstance(given.origin, Path) else given.name
-
-
-def _run(task: ScanTask, groups: list[Group], workers: Workers) -> list[ScannedFile]:
-    """On the cluster if there is one, unless a dataset is already in this process's memory."""
-    inputs = list(chain.from_iterable(groups))
-    has_dataset = any(isinstance(given, Input) and given.format == "dataset" for given in inputs)
-    if workers.executor and not has_dataset:
-        with progress("Scanning", "files", len(inputs)) as advance:
-            parts = []
-            anywhere = (list(map(_from_anywhere, group)) for group in groups)
-            for scanned in workers.map(partial(scan_group, task), anywhere):
-                parts += scanned
-                advance(len(scanned))
-            return parts
-    stop = Event()
-    with progress("Scanning", "tokens") as advance:
-
-        def report(tokens: int) -> None:
-            if stop.is_set():
-                raise CancelledError
-            advance(tokens)
-
-        keeps_open = len(inputs) <= _KEPT_OPEN and not task.index_only
-        work = partial(scan_group, replace(task, report=report, keeps_open=keeps_open))
-        return list(chain.from_iterable(workers.local().map(work, groups, stop)))
-
-
-def _from_anywhere(given: Any) -> Any:
-    """Another process may have another working folder."""
-    is_local = isinstance(given, Input) and isinstance(given.origin, Path)
-    return replace(given, origin=given.origin.absolute()) if is_local else given
 
 
 def _listed(given: Input | StoredInput, part: ScannedFile, probed_files: int) -> CorpusFile:

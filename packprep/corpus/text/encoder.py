@@ -76,6 +76,14 @@ class Encoder:
     def _engine(self) -> Engine:
         return self._tokenizer.engine(self._rules.needs_reference)
 
+    @property
+    def threads(self) -> int:
+        """Two batches overlap, so that a slow engine's threads never wait for Python.
+
+        With the fast one, most of the work is Python's, and two threads would only hinder it.
+        """
+        return 1 if self._engine.is_fast else 2
+
     def columns(self, names: Sequence[str], place: str) -> list[str]:
         """Those of a file's columns that `encode` needs."""
         try:

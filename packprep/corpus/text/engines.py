@@ -18,6 +18,7 @@ class Engine(Protocol):
     """Safe to call from several threads."""
 
     name: str
+    is_fast: bool
 
     def encode(self, texts: list[str], spans: Sequence[list[Span]]) -> list[Encoding]:
         """Each text has its own spans, whose tokens are wanted."""
@@ -35,6 +36,8 @@ def fastest_engine(backend: Any) -> Engine:
 
 class RustEngine:
     """That of `tokenizers`, which is the reference."""
+
+    is_fast = False
 
     def __init__(self, backend: Any, remark: str = "") -> None:
         self.name = f"tokenizers {version('tokenizers')}{remark}"
@@ -62,6 +65,8 @@ def _tokens_of(found: Any, start: int, stop: int) -> slice:
 class _FastFirst:
     """The reference gets the texts that the fast engine leaves."""
 
+    is_fast = True
+
     def __init__(self, engine: fast.FastEngine, reference: RustEngine) -> None:
         self.name = engine.name
         self._fast = engine
@@ -85,6 +90,7 @@ class PythonEngine:
     """
 
     name = "the tokenizer's own Python code"
+    is_fast = False
 
     def __init__(self, loaded: Any) -> None:
         self._loaded = loaded

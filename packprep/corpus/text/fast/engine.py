@@ -19,7 +19,7 @@ from packprep.corpus.text.encoding import Encoding
 from packprep.corpus.text.fast.kinds import normalizers_of, unproven_part
 from packprep.corpus.text.marks import Span
 from packprep.errors import ConfigError
-from packprep.ragged import bounds_of
+from packprep.ragged import bounds_of, row_sums
 
 LONGEST = 2**23  # characters of a text. One that is a single word takes 100 bytes for each
 WINDOW = 2**10  # characters that both engines tokenize, to be compared
@@ -60,8 +60,8 @@ class FastEngine:
     def encode(self, texts: list[str], spans: Sequence[list[Span]]) -> list[Encoding | None]:
         """None for a text that is left to the reference."""
         self._compare_windows(texts)
-        ids, bounds, byte_bounds = self._run(texts)
-        starts = byte_bounds[bounds].tolist()
+        ids, bounds, token_bytes = self._run(texts)
+        starts = bounds_of(row_sums(token_bytes, bounds)).tolist()
         encodings: list[Encoding | None] = []
         wanted = []  # each span's encoding, and the number of its text's first token
         byte_spans = []
@@ -76,7 +76,10 @@ class FastEngine:
             if own:
                 wanted += [(span, encoding, first) for span in own]
                 byte_spans += _in_bytes(text, own, starts[number])
-        edges = np.array(byte_spans, np.int64).reshape(-1, 2)
+        if not wanted:
+            return encodings
+        edges = np.array(byte_spans, np.int64)
+        byte_bounds = bounds_of(token_bytes)
         firsts = np.searchsorted(byte_bounds, edges[:, 0], side="right") - 1
         stops = np.searchsorted(byte_bounds, edges[:, 1])
         found = zip(wanted, firsts.tolist(), stops.tolist(), strict=True)
@@ -85,10 +88,10 @@ class FastEngine:
         return encodings
 
     def _run(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids back to back, the texts' bounds among them, and the tokens' among the bytes."""
+        """The ids back to back, the texts' bounds among them, and each token's number of bytes."""
         flat, offsets = self._engine.encode_batch_flat(texts)
         ids = np.frombuffer(flat, "<i4")
-        return ids, np.frombuffer(offsets, "<i8"), bounds_of(self._token_bytes.take(ids))
+        return ids, np.frombuffer(offsets, "<i8"), self._token_bytes.take(ids)
 
     def _adds_up(self, text: str, size: int, needs_places: bool) -> bool:
         if text.isascii():
@@ -110,13 +113,16 @@ class FastEngine:
         if not total:
             return
         draws = random.Random(total)
+        windows = []
         for text in draws.choices(texts, sizes, k=1 + total // ONE_WINDOW_IN):
             start = draws.randrange(0, len(text), WINDOW)
-            window = text[start : start + WINDOW]
-            ids, _, byte_bounds = self._run([window])
-            if not self._adds_up(window, byte_bounds[-1], needs_places=False):
+            windows.append(text[start : start + WINDOW])
+        expected = self._reference.encode_batch_fast(windows, add_special_tokens=False)
+        for window, encoding in zip(windows, expected, strict=True):
+            ids, _, token_bytes = self._run([window])
+            if not self._adds_up(window, token_bytes.sum(), needs_places=False):
                 continue
-            if ids.tolist() != self._reference.encode(window, add_special_tokens=False).ids:
+            if ids.tolist() != encoding.ids:
                 raise ConfigError(
                     f"{self.name} and the tokenizer's own engine give different ids for the text "
                     f"{window[:200]!a}, so its other ids cannot be trusted. Run again with "
@@ -143,7 +149,7 @@ def _complete_and_measure(config: dict[str, Any]) -> np.ndarray:
     for number, letter in enumerate(lacking, max(sizes) + 1):
         vocabulary[letter] = number
         sizes[number] = _NEVER
-    table = np.full(max(sizes) + 1, _NEVER, np.int32)
+    table = np.full(max(sizes) + 1, _NEVER, np.int64)
     table[list(sizes)] = list(sizes.values())
     return table
 
