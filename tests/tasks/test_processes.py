@@ -69,7 +69,8 @@ def test_a_stopped_helper_leaves_no_half_written_file(pool):
 @pytest.fixture
 def only_in_helpers(monkeypatch):
     def switch():
-        monkeypatch.setattr(spread, "HELPERS_SHARE", 1)
+        monkeypatch.setattr(spread, "SHARE_OF_TEXT", 1)
+        monkeypatch.setattr(spread, "SHARE_OF_IDS", 1)
         monkeypatch.setattr(spread, "fits_in_memory", lambda size: True)
         monkeypatch.setattr(ScanTask, "read", None)
 

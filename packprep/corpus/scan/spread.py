@@ -18,8 +18,11 @@ from packprep.tasks.processes import Report, helpers
 from packprep.tasks.progress import progress
 from packprep.tasks.workers import Workers
 
-HELPERS_SHARE = 2**29  # bytes of files, which take some three times as long as starting a helper
+# Bytes of files, which take some three times as long to scan as a helper takes to start.
+SHARE_OF_TEXT = 2**29
+SHARE_OF_IDS = 2**27
 
+_PER_FILE = 2**15  # bytes, which take as long as any file does
 _HELPERS_MEMORY = 2**30  # bytes, most of them for transformers and torch
 _KEPT_OPEN = 4096  # files, well within the mappings that a process may have
 
@@ -72,7 +75,8 @@ def _from_anywhere(given: Any) -> Any:
 def _helpers_wanted(task: ScanTask, groups: list[Group], most: int) -> int:
     """Threads share one core for parsing rows, so a large corpus in many files gets processes."""
     sizes = [sum(_size_to_parse(task, given) for given in group) for group in groups]
-    count = min(most, round(sum(sizes) / max(HELPERS_SHARE, *sizes)))
+    share = SHARE_OF_TEXT if task.encoder else SHARE_OF_IDS
+    count = min(most, round(sum(sizes) / max([share, *sizes])))
     while count > 1 and not fits_in_memory(count * _HELPERS_MEMORY):
         count -= 1
     return count if count > 1 else 0
@@ -81,7 +85,7 @@ def _helpers_wanted(task: ScanTask, groups: list[Group], most: int) -> int:
 def _size_to_parse(task: ScanTask, given: Any) -> int:
     if _is_local(given) and not may_be_mapped(given, task.encoder):
         with suppress(OSError):  # which its scan will report
-            return int(given.origin.stat().st_size)
+            return int(given.origin.stat().st_size) + _PER_FILE
     return 0
 
 
