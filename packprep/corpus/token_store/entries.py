@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -28,6 +28,7 @@ from packprep.storage.files import is_remote, read_whole
 from packprep.storage.guarded import GuardedFiles
 from packprep.storage.streams import hash_files
 from packprep.storage.values import RemoteFile
+from packprep.storage.write_behind import Write, writing_behind
 
 _LENGTHS = "lengths"
 _MASK = "loss_mask"
@@ -123,7 +124,7 @@ class _Columns:
         self._place = place
         self._stack = stack
         self._tokens = 0
-        self._files: dict[str, BinaryIO] = {}
+        self._writers: dict[str, Write] = {}
         self.hashes: dict[str, xxhash.xxh3_128] = {}
         self.kept: list[str] = []
         self._of_bundles: list[str] = []  # the columns of a bundling that is needed
@@ -134,10 +135,10 @@ class _Columns:
         data = np.ascontiguousarray(values).data
         self.hashes.setdefault(name, xxhash.xxh3_128()).update(data)
         if self._place:
-            if name not in self._files:
-                path = _file(self._place, name)
-                self._files[name] = self._stack.enter_context(creating(path, self._sync))
-            self._files[name].write(data)
+            if name not in self._writers:
+                file = self._stack.enter_context(creating(_file(self._place, name), self._sync))
+                self._writers[name] = self._stack.enter_context(writing_behind(file))
+            self._writers[name](data)
 
     def add_samples(self, samples: Samples) -> None:
         self.add(TOKENS, samples.tokens)

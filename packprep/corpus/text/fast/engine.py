@@ -149,7 +149,7 @@ def _complete_and_measure(config: dict[str, Any]) -> np.ndarray:
     for number, letter in enumerate(lacking, max(sizes) + 1):
         vocabulary[letter] = number
         sizes[number] = _NEVER
-    table = np.full(max(sizes) + 1, _NEVER, np.int64)
+    table = np.full(max(sizes) + 1, _NEVER, np.int32)
     table[list(sizes)] = list(sizes.values())
     return table
 
