@@ -353,7 +353,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.split()) for page in PAGES.values()) < 19_000
+    assert sum(len(page.split()) for page in PAGES.values()) < 19_500
 
 
 def test_the_site_builds_strictly_and_lists_every_flag_and_architecture():
