@@ -29,6 +29,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _INFO = "dataset_info.json"
 _METADATA = {_INFO, "dataset_infos.json", "dataset_dict.json", "state.json"}
+_DATATROVE_LOGS = {"executor.json", "stats.json", "completions", "logs", "stats"}
 _NOTICES = {"readme", "license", "licence", "copying", "notice"}
 _UNFINISHED = "a token store whose scan has not finished. Run its `packprep scan` again"
 _WARNED_OF = 5  # files for one reason. The summary lists the others
@@ -176,6 +177,8 @@ class Search:
             self._leave_out(entry, "it is a token store. Name it, to plan it.")
         elif is_folder and is_unfinished_store(entry):
             self._pass_over(entry, f"it is {_UNFINISHED}.")
+        elif is_folder and _holds_only_logs(entry, tree):
+            self._pass_over(entry, "it holds the logs of a datatrove pipeline.")
         elif not is_folder and not form and name.startswith("_"):
             self._pass_over(entry, "it is a tool's marker.")
         elif not is_folder and not form:
@@ -257,6 +260,12 @@ def _listed(path: Path, key: str) -> list[str]:
         return [item if isinstance(item, str) else str(item["filename"]) for item in items]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise CorpusError(f"{path}: it has no readable {key!r}. Save the dataset again.") from None
+
+
+def _holds_only_logs(folder: Path, tree: Tree) -> bool:
+    if not tree.is_file(folder / "executor.json"):
+        return False
+    return {entry.name for entry in tree.entries(folder)} <= _DATATROVE_LOGS
 
 
 def _describes_array(file: Path, tree: Tree) -> bool:

@@ -191,3 +191,13 @@ def test_beside_their_source_datatroves_files_are_left_out(caplog):
     write_datatrove(documents(), name="data/b.ds")
     assert show_file("data") == ["⟦1 2 ⟧"]
     assert "b.ds is left out" in caplog.text
+
+
+def test_datatroves_logs_are_not_taken_for_the_source_of_its_files():
+    rows = documents()
+    expected = as_json_lines(rows)
+    Path("data/logs/stats").mkdir(parents=True)
+    for name in "executor.json", "stats.json", "stats/00000.json":
+        Path("data/logs", name).write_text('{"tasks": 1}')
+    write_datatrove(rows, name="data/a.ds")
+    assert planned("data") == expected
